@@ -1,0 +1,3 @@
+from mistral_serve.entrypoints.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,43 @@
+"""The `mistral-serve` command. Each module named in COMMANDS has `add_parser`, and imports heavy things late."""
+
+import argparse
+import logging
+import os
+import sys
+from importlib import import_module
+
+from mistral_serve import __version__
+from mistral_serve.errors import MistralServeError
+
+COMMANDS = ("ask", "chat", "serve", "batch", "prepare", "check", "deploy", "mlflow")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mistral-serve",
+        description="Mistral Small 3.1, text and images, in 4-bit on one GPU. With no GPU, add --model demo.",
+    )
+    parser.add_argument("--version", action="version", version=f"mistral-serve {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        if __import__("importlib.util").util.find_spec(f"{__name__}.{name}"):  # TEMPORARY until all exist
+            import_module(f"{__name__}.{name}").add_parser(commands)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    log = logging.getLogger("mistral_serve")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+    try:
+        return args.run(args) or 0
+    except MistralServeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `mistral-serve ask ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

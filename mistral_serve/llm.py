@@ -1,0 +1,148 @@
+"""The one door to the engine: a request goes in, and a handle that yields deltas comes out."""
+
+import asyncio
+import threading
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from mistral_serve.chat import Codec
+from mistral_serve.chat.check import require_fit_for_chat
+from mistral_serve.chat.fetch import fetch_images
+from mistral_serve.checkpoint import find_checkpoint
+from mistral_serve.engine.grammar import Constraint, Grammars
+from mistral_serve.engine.sequence import Sampling, Sequence
+from mistral_serve.errors import InvalidRequest, MistralServeError, Overloaded, SetupError
+from mistral_serve.generation import Generation
+from mistral_serve.schemas import ChatRequest, Reply
+from mistral_serve.settings import Settings
+from mistral_serve.tokens import Prompt
+
+if TYPE_CHECKING:
+    from mistral_serve.engine.loop import Stats
+
+
+class LLM:
+    """A loaded model. Its methods are safe to call from many threads, and those calls share batches."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        from mistral_serve.engine import hardware, start, weights
+
+        self.settings = settings = settings or Settings()
+        if hardware.choose_device(settings).type == "cpu" and "model" not in settings.model_fields_set:
+            raise SetupError(
+                "There is no GPU to run on, and the default model (24B, a 48 GB download) needs one. "
+                "Try a small model with --model demo, or MISTRAL_SERVE_MODEL=demo."
+            )
+        # All that the small files can tell is judged before the weights are downloaded.
+        checkpoint = find_checkpoint(settings, weights=False)
+        require_fit_for_chat(checkpoint)
+        weights.require_servable(checkpoint.folder, settings)
+
+        self.model_name = checkpoint.name
+        self._codec = Codec(checkpoint.folder, settings)
+        self._engine = start.start_engine(settings)
+        self._grammars = Grammars(self._codec.vocabulary, self._engine.vocabulary_size)
+        self._slots = threading.BoundedSemaphore(settings.max_in_flight)
+        self.context_length = self._engine.context_length
+
+    def chat(self, messages: Iterable[Any], **options: Any) -> Reply:
+        """Answer a conversation. The options are the fields of `ChatRequest`."""
+        return self.stream(messages, **options).result()
+
+    def stream(self, messages: Iterable[Any], **options: Any) -> Generation:
+        """Like `chat`, but returns the deltas as they are made."""
+        return self.submit(ChatRequest.parse({"messages": messages, **options}))
+
+    def submit(self, request: ChatRequest) -> Generation:
+        """Validate a request and queue it. Past `max_in_flight` requests, this waits for a place."""
+        self._slots.acquire()
+        try:
+            images = self._fetch_blocking(request)
+            return self._start(request, *self._prepare(request, images))
+        except BaseException:
+            self._slots.release()
+            raise
+
+    def close(self) -> None:
+        """Fail the unfinished requests, end the engine's thread and free its memory. Safe to call twice."""
+        self._engine.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # The next three serve our own entry points, and are not public.
+
+    def _complete_all(self, requests: list[ChatRequest]) -> list[Reply | MistralServeError]:
+        """Answer requests together and in order. One that fails gives its error, and the rest go on."""
+
+        def complete(request: ChatRequest) -> Reply | MistralServeError:
+            try:
+                return self.submit(request).result()
+            except MistralServeError as error:
+                return error
+
+        with ThreadPoolExecutor(2 * self.settings.max_batch_size) as pool:
+            return list(pool.map(complete, requests))
+
+    async def _submit_async(self, request: ChatRequest, choices: int = 1) -> list[Generation]:
+        """Queue `choices` answers to one request, or raise `Overloaded`. A slow image host holds no thread."""
+        held = 0
+        try:
+            while held < choices:
+                if not self._slots.acquire(blocking=False):
+                    raise Overloaded(f"the limit of {self.settings.max_in_flight} requests in flight is reached")
+                held += 1
+            images = await fetch_images(request, self.settings)
+            prompt, constraint = await asyncio.to_thread(self._prepare, request, images)
+            generations = []
+            for choice in range(choices):
+                generations.append(self._start(request, prompt, constraint and constraint.copy(), choice))
+                held -= 1
+            return generations
+        finally:
+            for _ in range(held):
+                self._slots.release()
+
+    def _stats(self) -> "Stats":
+        return self._engine.stats()
+
+    def _fetch_blocking(self, request: ChatRequest) -> dict[str, bytes]:
+        if not any(part.type == "image" for message in request.messages for part in message.content):
+            return {}
+        # In a thread of its own, because the caller's may already run an event loop, as a notebook's does.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, fetch_images(request, self.settings)).result()
+
+    def _prepare(self, request: ChatRequest, images: Mapping[str, bytes]) -> tuple[Prompt, Constraint | None]:
+        """The slow part of admission, which never runs in the engine's thread."""
+        grammar = self._codec.grammar(request)
+        prompt = self._codec.encode(request, images, self.context_length)
+        room = self.context_length - len(prompt.token_ids)
+        if request.max_tokens and request.max_tokens > room:
+            raise InvalidRequest(
+                "max_tokens",
+                f"the prompt takes {len(prompt.token_ids):,} of the context's {self.context_length:,} tokens, which "
+                f"leaves {room:,}; ask for fewer, or leave it out",
+                code="context_length_exceeded",
+            )
+        return prompt, self._grammars.constraint(grammar) if grammar else None
+
+    def _start(
+        self, request: ChatRequest, prompt: Prompt, constraint: Constraint | None, choice: int = 0
+    ) -> Generation:
+        vocabulary = self._codec.vocabulary
+        sequence = Sequence(
+            prompt,
+            Sampling.of(request, choice),
+            max_tokens=request.max_tokens or self.context_length - len(prompt.token_ids),
+            stop_ids=frozenset() if request.ignore_eos and not constraint else vocabulary.stop_ids,
+            constraint=constraint,
+        )
+        generation = Generation(sequence, self._codec.reader(request), vocabulary, self._slots.release)
+        sequence.on_token, sequence.on_finish = generation._on_token, generation._on_finish
+        self._engine.add(sequence)
+        return generation

@@ -1,0 +1,78 @@
+"""Every setting is a field here, a variable MISTRAL_SERVE_<NAME>, and a flag on the commands that use it."""
+
+from typing import Literal
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DEFAULT_MODEL = "mistralai/Mistral-Small-3.1-24B-Instruct-2503"
+MiB = 1 << 20
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="MISTRAL_SERVE_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    """A hub id, a folder, or `demo` (a small model that can see, for machines with no GPU)."""
+    revision: str | None = None
+    """The hub revision. The default model has a pinned one; others default to `main`."""
+    hf_token: SecretStr | None = None
+    """The Hugging Face token, where HF_TOKEN or a saved login does not give it."""
+    quantization: Literal["nf4", "none"] = "nf4"
+    """How the text decoder's weights are held."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The compute type. `auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """Where the model runs. `auto` takes the GPU if there is one."""
+    prepared_dir: str | None = None
+    """A folder, such as a shared volume, where the first start saves the quantized model for later ones."""
+
+    kv_cache_tokens: int | None = Field(default=None, ge=16)
+    """Tokens that the KV cache holds. Left out, it takes the free memory of a GPU, or at most 1 GiB on a CPU."""
+    max_batch_size: int = Field(default=64, ge=1)
+    """Requests that are decoded together."""
+    tokens_per_step: int | None = Field(default=None, ge=1)
+    """Tokens in one forward pass (2,048 on a GPU, 256 on a CPU). Fewer keeps streams smoother beside long prompts."""
+    expand_weights: bool = True
+    """Spend spare memory on expanded copies of the 4-bit weights that bitsandbytes would expand at every step."""
+    cuda_graphs: bool = True
+    """Replay decode steps from CUDA graphs."""
+    prefix_cache: bool = True
+    """Compute a shared start of a prompt once."""
+    prompt_lookup: bool = True
+    """Speed up a lone greedy stream by guessing that it copies from its context."""
+
+    allow_private_image_hosts: bool = False
+    """Let image URLs lead to loopback or private addresses."""
+    max_images: int = Field(default=32, ge=0)
+    """Images in one request."""
+    max_image_bytes: int = Field(default=32 * MiB, ge=1)
+    """Bytes of one image."""
+    max_image_pixels: int = Field(default=120_000_000, ge=1)
+    """Pixels of one image."""
+    image_fetch_seconds: float = Field(default=15, gt=0)
+    """Time to fetch all of a request's images."""
+    max_redirects: int = Field(default=5, ge=0)
+    """Redirects that one image URL may take."""
+    max_chars_per_token: int = Field(default=16, ge=1)
+    """A prompt with more characters than this for each token of context is refused without being tokenized."""
+    max_json_depth: int = Field(default=200, ge=1, le=200)
+    """Nesting of JSON in a request, in string fields too."""
+    max_in_flight: int = Field(default=256, ge=1)
+    """Requests that are being fetched, queued or answered. Past it the server answers 429, and other callers wait."""
+
+    api_key: SecretStr | None = None
+    """The Bearer key that the server demands."""
+    max_body_bytes: int = Field(default=64 * MiB, ge=1)
+    """Bytes of an HTTP request's body."""
+    drain_seconds: int = Field(default=90, ge=0)
+    """Time that running requests get to finish after SIGTERM."""
+
+
+# Which settings a command needs, so that it offers only those flags.
+SOURCE = ("model", "revision", "hf_token")
+WEIGHTS = (*SOURCE, "quantization", "dtype", "device")
+SERVER = ("api_key", "max_body_bytes", "drain_seconds")
+GENERATION = tuple(name for name in Settings.model_fields if name not in SERVER)

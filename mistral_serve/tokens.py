@@ -1,0 +1,27 @@
+"""What `chat` hands to `engine`. The two share these types and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    pixels: np.ndarray  # float32 [3, height, width], normalized for the vision tower
+    positions: list[int]  # rising indices of the prompt tokens whose embeddings its features replace
+    digest: bytes  # of the picture's content: pictures of one size have the same token ids
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: list[int]
+    images: tuple[PromptImage, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    tokens: list[bytes]  # by id; a control token has its name, such as b"</s>"
+    control_ids: frozenset[int]  # never part of a reply's text
+    stop_ids: frozenset[int]
+    encode: Callable[[str], list[int]]  # plain text to ids, with no control tokens

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+
+from tests.support import models
+
+for name in [name for name in os.environ if name.startswith("MISTRAL_SERVE_")]:
+    del os.environ[name]
+os.environ.update(
+    DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"
+)
+
+try:
+    from hypothesis import settings
+except ImportError:  # `make gpu-check` installs nothing
+    pass
+else:
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session")
+def miniature():
+    return models.miniature()
+
+
+@pytest.fixture(scope="session")
+def transplant():
+    return models.transplant()
+
+
+@pytest.fixture(scope="session")
+def demo():
+    from mistral_serve import Settings
+    from mistral_serve.checkpoint import find_checkpoint
+
+    return find_checkpoint(Settings(model="demo"), weights=True).folder
+
+
+def _shared_llm(model, **settings):
+    from mistral_serve import LLM, Settings
+
+    # float32, because bfloat16 rounds differently in each batch shape.
+    fixed = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 8192, "allow_private_image_hosts": True}
+    with LLM(Settings(model=str(model), **fixed, **settings)) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def miniature_llm(miniature):
+    """Fast, unquantized, and never stops by itself: give it max_tokens."""
+    yield from _shared_llm(miniature, quantization="none")
+
+
+@pytest.fixture(scope="session")
+def demo_llm():
+    """In NF4. It can read and see."""
+    yield from _shared_llm("demo")
