@@ -25,3 +25,9 @@ class Vocabulary:
     control_ids: frozenset[int]  # never part of a reply's text
     stop_ids: frozenset[int]
     encode: Callable[[str], list[int]]  # plain text to ids, with no control tokens
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str  # as llguidance reads it
+    field: str  # the request's field to blame if it cannot be enforced
