@@ -1,0 +1,1 @@
+"""MLflow and Databricks. Importing this package imports neither."""
