@@ -1,0 +1,60 @@
+"""The bytes of a data: URL, as people really write them."""
+
+import base64
+import re
+from collections.abc import Iterator
+from urllib.parse import unquote_to_bytes
+
+# A call into C holds the interpreter's lock, so one call over 43 MiB would stall the event loop even from a thread.
+_PIECE = 1 << 18
+# Twice where a client adds the prefix to a browser's data: URL. b'...' is what an f-string makes of Python's bytes.
+_HEADER = re.compile(r"""(?:\s{0,99}data:[^,]{0,999},){1,2}(?P<quote>b')?""", re.IGNORECASE)
+_LOOKS_LIKE_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{32}")
+
+
+def is_data_url(url: str) -> bool:
+    return url[:104].lstrip().lower().startswith("data:")
+
+
+def read_data_url(url: str, max_bytes: int) -> bytes:
+    """Decode the URL, whatever its label says, and stop soon after `max_bytes`. A ValueError gives the cause."""
+    header = _HEADER.match(url)
+    if not header:
+        raise ValueError("the data: URL has no comma before its content; write data:image/png;base64,...")
+    pieces = _unquoted(url, header.end(), len(url) - bool(header["quote"]))
+    if "base64" in header[0].lower() or _LOOKS_LIKE_BASE64.match(url, header.end()):
+        # Passing through a web form turns every + into a space. Other white space only wraps lines.
+        spaces_were_pluses = not any(mark in url for mark in ("+", "\n", "%2B"))
+        pieces = _from_base64(pieces, spaces_were_pluses)
+    data = bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) > max_bytes:
+            break
+    return bytes(data)
+
+
+def _unquoted(url: str, start: int, stop: int) -> Iterator[bytes]:
+    while start < stop:
+        end = min(start + _PIECE, stop)
+        if end < stop and (escape := url.find("%", end - 2, end)) >= 0:
+            end = escape
+        yield unquote_to_bytes(url[start:end])
+        start = end
+
+
+def _from_base64(pieces: Iterator[bytes], spaces_were_pluses: bool) -> Iterator[bytes]:
+    """Takes both alphabets, wrapped lines, and padding that is missing."""
+    alphabet = bytes.maketrans(b"-_ ", b"+/+")
+    blanks = b"\t\r\n" if spaces_were_pluses else b"\t\r\n "
+    rest = b""
+    try:
+        for piece in pieces:
+            text = rest + piece.translate(alphabet, blanks)
+            whole = max(len(text) - 8, 0) // 4 * 4  # the end may be padding, so it waits for the next piece
+            yield base64.b64decode(text[:whole], validate=True)
+            rest = text[whole:]
+        rest = rest.partition(b"=")[0]
+        yield base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
+    except ValueError:
+        raise ValueError("the data: URL's content is not valid base64, or is cut off") from None

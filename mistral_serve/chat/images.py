@@ -1,0 +1,133 @@
+"""From an image file to the picture that a person sees in it: upright, 8-bit RGB, on white."""
+
+import base64
+import contextlib
+import io
+import re
+import threading
+import warnings
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.settings import Settings
+
+# Pillow knows forty formats, and hands some to other programs. A caller reaches only these.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_NOT_PICTURES = {
+    rb"\Z": "empty",
+    rb"(?s)....ftyp(hei|hev|mif1)": "a HEIC photo",
+    rb"%PDF": "a PDF",
+    rb"(?is)\W*(!doctype html|html|head|body)": "a web page",
+    rb"(?is).*<svg": "an SVG drawing",
+}
+# A phone's 12 megapixels reach the model's own encoder untouched. That encoder takes 12 bytes a pixel, so more is
+# shrunk here, one picture at a time.
+ORDINARY_PIXELS = 4096 * 4096
+_HUGE = threading.Lock()
+
+DECODING = threading.BoundedSemaphore(4)
+"""Held from `decode_image` until the model's encoder has made the picture small, which bounds the memory of both."""
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_image_pixels takes its place
+
+
+def decode_image(data: bytes, field: str, settings: Settings, longest_side: int) -> Image.Image:
+    """Decode by what the bytes are. Of an animation or a TIFF with pages, this is the first picture.
+
+    The size is kept, except that a huge or hair-thin picture is scaled to `longest_side`, as the encoder would.
+    """
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > settings.max_image_pixels:
+            raise InvalidRequest(
+                field,
+                f"the image has {image.width:,} x {image.height:,} pixels, and the limit is "
+                f"{settings.max_image_pixels:,} (max_image_pixels)",
+            )
+        huge = image.width * image.height > ORDINARY_PIXELS
+        with _HUGE if huge else contextlib.nullcontext():
+            return _render(image, longest_side, huge)
+    except InvalidRequest:
+        raise
+    except UnidentifiedImageError:
+        kind = next((kind for start, kind in _NOT_PICTURES.items() if re.match(start, data[:1024])), "not recognized")
+        raise InvalidRequest(field, f"not an image in {', '.join(FORMATS)} format: its content is {kind}") from None
+    except Image.DecompressionBombError:
+        limit = min(settings.max_image_pixels, 2 * (Image.MAX_IMAGE_PIXELS or 0))
+        raise InvalidRequest(field, f"the image has more than {limit:,} pixels (max_image_pixels)") from None
+    except Exception as error:  # Pillow's decoders raise a dozen kinds on damaged bytes
+        raise InvalidRequest(field, f"the image is cut off or damaged ({error})") from None
+
+
+def _render(image: Image.Image, longest_side: int, huge: bool) -> Image.Image:
+    long, short = max(image.size), min(image.size)
+    # The encoders scale a strip's short side to no pixels at all, and then fail.
+    shrink = long > longest_side and (huge or short * longest_side <= long)
+    target = (longest_side, max(1, round(short / (long / longest_side))))
+    if shrink:
+        image.draft(None, target if image.width >= image.height else target[::-1])  # JPEG decodes at up to 1/8 size
+    image.load()
+    # Phones store a portrait photo sideways with a tag that says so. Viewers overlook damage in the other tags.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    image = _on_white(_in_8_bits(image))
+    if shrink:
+        size = target if image.width >= image.height else target[::-1]
+        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    image.info.clear()  # or a later step would apply its rotation or transparency again
+    return image
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep gray. Pillow's own conversion clips it, which leaves a 16-bit scan blank."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    if image.mode.startswith("I;16"):
+        gray = (values >> 8).astype(np.uint8)
+    else:  # 32 bits have no customary white, so viewers stretch the values
+        levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+        levels -= min(levels.min(), 0)
+        levels *= 255 / max(levels.max(), 1)
+        gray = levels.round(out=levels).astype(np.uint8)
+    if "transparency" in image.info:
+        gray[values == image.info["transparency"]] = 255
+    return Image.fromarray(gray)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        page = Image.new("RGB", image.size, "white")
+        page.paste(image, mask=image)
+        return page
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Inks have no colour without their profile, and Pillow's plain formula is garish.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def local_image_url(path_or_url: str, settings: Settings, base: Path | None = None) -> str:
+    """A URL as it is, and a file (relative to `base`) as a data: URL. Never give this a remote caller's text."""
+    if re.match(r"\s*(https?://|data:)", path_or_url, re.IGNORECASE):
+        return path_or_url
+    name = url2pathname(urlsplit(path_or_url).path) if path_or_url.startswith("file://") else path_or_url
+    if scheme := re.match(r"\w+://", name):
+        raise InvalidRequest("image", f"{scheme[0]} URLs are not supported; give a file, or an http(s) or data: URL")
+    try:
+        with ((base or Path()) / Path(name).expanduser()).open("rb") as file:
+            data = file.read(settings.max_image_bytes + 1)
+    except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL in the name, an unknown ~user
+        raise InvalidRequest("image", f"cannot read {name[:300]}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > settings.max_image_bytes:
+        raise InvalidRequest(
+            "image", f"{name} is larger than the limit of {settings.max_image_bytes:,} bytes (max_image_bytes)"
+        )
+    return "data:application/octet-stream;base64," + base64.b64encode(data).decode()
