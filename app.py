@@ -1,0 +1,75 @@
+"""Mistral Small 3.1, text and images, in 4-bit on Inferless. The manual is docs/inferless.md.
+
+    inferless remote-run app.py -c inferless-runtime-config.yaml --prompt "Hello"
+    inferless deploy --gpu A100 --runtime inferless-runtime-config.yaml
+
+The CLI imports this file where only the SDK and pydantic are installed, so the engine is imported in `initialize`.
+"""
+
+from typing import Any, Optional
+
+import inferless
+from pydantic import BaseModel, Field
+
+from mistral_serve.entrypoints.inferless import answer, answer_batch, read_flags, start_llm
+from mistral_serve.errors import InvalidRequest
+
+app = inferless.Cls(gpu="A100")
+
+
+# Inferless cuts these two classes out of the file and runs them alone, so they can use no name of ours. They state
+# no ranges either: those are checked in `infer`, where a bad request can fail without the rest of its batch.
+@inferless.request
+class RequestObjects(BaseModel):
+    prompt: Optional[str] = "Give me 5 non-formal ways to say 'See you later' in French."
+    system_prompt: Optional[str] = "You are a conversational agent that always answers straight to the point."
+    image_urls: Optional[str] = Field(default=None, description="One http(s) or data: URL, or a JSON array of them.")
+    messages: Optional[str] = Field(default=None, description="OpenAI messages as JSON, in place of both prompts.")
+    json_schema: Optional[str] = Field(default=None, description="A JSON Schema that the answer must fit.")
+    max_tokens: Optional[int] = 100
+    do_sample: Optional[bool] = Field(default=False, description="False is greedy, at any temperature.")
+    temperature: Optional[float] = 0.7
+    top_p: Optional[float] = 0.1
+    top_k: Optional[int] = 40
+    repetition_penalty: Optional[float] = 1.18
+    seed: Optional[int] = None
+
+
+@inferless.response
+class ResponseObjects(BaseModel):
+    generated_text: str = Field(description="The answer alone, or the cause of an error.")
+    finish_reason: str = Field(description="stop, length, or in a batched deployment error.")
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class InferlessPythonModel:
+    def __init__(self, **settings: Any) -> None:
+        # A deployment has MISTRAL_SERVE_* variables. A remote run has none, so its settings travel in this object.
+        self.settings = settings
+
+    @app.load
+    def initialize(self) -> None:
+        self.llm = start_llm(self.settings)
+
+    @app.infer
+    def infer(self, request: RequestObjects | list[RequestObjects]) -> ResponseObjects | list[ResponseObjects]:
+        """Answer a request, or raise if it is bad. A batched deployment passes a list, and gets errors in place."""
+        if isinstance(request, list):
+            return [ResponseObjects(**fields) for fields in answer_batch(self.llm, [dict(each) for each in request])]
+        return ResponseObjects(**answer(self.llm, dict(request)))
+
+    def finalize(self, *args: object) -> None:
+        if hasattr(self, "llm"):
+            self.llm.close()
+            del self.llm
+
+
+@inferless.local_entry_point
+def main(flags: dict[str, str | None]) -> object:
+    """Runs on your machine for `inferless remote-run`, which prints the result. `infer` runs on the platform."""
+    try:
+        settings, fields = read_flags(flags)
+    except InvalidRequest as error:
+        return f"error: {error}"  # not raised, because the CLI's report of a crash holds the access token
+    return InferlessPythonModel(**settings).infer(RequestObjects(**fields))

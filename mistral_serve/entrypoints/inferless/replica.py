@@ -1,0 +1,70 @@
+"""What a replica does: start the engine, and answer one request or a batch."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from mistral_serve.entrypoints.inferless.translate import rename_error, to_chat_request, to_response_fields
+from mistral_serve.errors import InvalidRequest, MistralServeError, SetupError
+from mistral_serve.schemas import ChatRequest, Reply
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
+
+# Looked for at the start, because some are first imported after the download, or by the first picture or schema.
+REQUIRED_MODULES = (
+    "accelerate", "bitsandbytes", "cv2", "httpx2", "huggingface_hub", "llguidance", "mistral_common", "PIL",
+    "psutil", "pydantic_settings", "safehttpx", "torch", "torchvision", "transformers",
+)  # fmt: skip
+
+
+def start_llm(settings: Mapping[str, Any]) -> "LLM":
+    """Load the model, with `settings` on top of the MISTRAL_SERVE_* variables."""
+    if missing := [name for name in REQUIRED_MODULES if find_spec(name) is None]:
+        raise SetupError(
+            f"This container lacks {', '.join(missing)}, as Inferless's default runtime does. "
+            "Deploy with --runtime inferless-runtime-config.yaml, or choose that file as the runtime in the dashboard."
+        )
+    from mistral_serve import LLM, Settings
+
+    # The platform's log is all that a user sees of a start that takes minutes.
+    logging.basicConfig()
+    logging.getLogger("mistral_serve").setLevel(logging.INFO)
+    # Triton compiles kernels into the home folder, and the platform promises only /tmp and volumes to be writable.
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(tempfile.gettempdir(), "triton"))
+    return LLM(Settings(**settings))
+
+
+def answer(llm: "LLM", request: Mapping[str, Any]) -> dict[str, Any]:
+    """From the fields of RequestObjects to those of ResponseObjects. A failure is raised."""
+    (outcome,) = _complete(llm, [request])
+    if isinstance(outcome, MistralServeError):
+        raise outcome
+    return to_response_fields(outcome)
+
+
+def answer_batch(llm: "LLM", requests: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Like `answer`, but a failure takes the place of its answer: raised, it would fail other people's requests."""
+    return [
+        to_response_fields(outcome)
+        if isinstance(outcome, Reply)
+        else {"generated_text": str(outcome), "finish_reason": "error", "prompt_tokens": 0, "completion_tokens": 0}
+        for outcome in _complete(llm, requests)
+    ]
+
+
+def _complete(llm: "LLM", requests: list[Mapping[str, Any]]) -> list[Reply | MistralServeError]:
+    """The valid requests go into the engine together, and share its steps."""
+    valid: dict[int, ChatRequest] = {}
+    outcomes: dict[int, Reply | MistralServeError] = {}
+    for index, fields in enumerate(requests):
+        try:
+            valid[index] = to_chat_request(fields, llm.settings)
+        except InvalidRequest as error:
+            outcomes[index] = error
+    for index, outcome in zip(valid, llm._complete_all(list(valid.values())), strict=True):
+        outcomes[index] = rename_error(outcome, requests[index]) if isinstance(outcome, InvalidRequest) else outcome
+    return [outcomes[index] for index in range(len(requests))]
