@@ -1,0 +1,139 @@
+"""Create a deployment from a clean copy of the app, or update the one that an earlier run created."""
+
+import contextlib
+import hashlib
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from mistral_serve.entrypoints.inferless.client import Client
+from mistral_serve.entrypoints.inferless.deployment import APP_FOLDER, RUNTIME_FILE, Deployment, read_config
+from mistral_serve.entrypoints.inferless.preflight import check_hub, check_offline
+from mistral_serve.errors import SetupError
+
+FORMAT_VERSION = 1
+
+
+class _Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Record(_Versioned):
+    """What the platform was last sent under one name. It is kept with the user's state, far from any repository."""
+
+    model_import_id: str
+    options: list[str]
+    variables: list[str]
+    runtime_sha256: str
+
+    @classmethod
+    def of(cls, deployment: Deployment, model_import_id: str) -> "Record":
+        return cls(
+            model_import_id=model_import_id,
+            options=deployment.options(),
+            variables=list(deployment.variables),
+            runtime_sha256=hashlib.sha256((APP_FOLDER / RUNTIME_FILE).read_bytes()).hexdigest(),
+        )
+
+    @staticmethod
+    def path(name: str) -> Path:
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        return state / "mistral-serve" / "deployments" / f"{name}.json"
+
+    @classmethod
+    def load(cls, name: str) -> "Record | None":
+        path = cls.path(name)
+        try:
+            content = path.read_bytes()
+            if (version := _Versioned.model_validate_json(content).format_version) > FORMAT_VERSION:
+                raise SetupError(f"{path} has format version {version}; upgrade mistral-serve to read it")
+            return cls.model_validate_json(content)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            raise SetupError(f"{path} cannot be read; delete it to make a new deployment") from None
+
+    def save(self, name: str) -> None:
+        path = self.path(name)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.with_suffix(".tmp").write_text(self.model_dump_json(indent=2))
+            path.with_suffix(".tmp").replace(path)
+        except OSError as error:
+            raise SetupError(f"Inferless accepted {self.model_import_id}, but that id was not saved: {error}") from None
+
+
+def describe(deployment: Deployment) -> str:
+    """What `deploy` would send. This calls neither the platform nor the hub."""
+    check_offline(deployment)
+    record = Record.load(deployment.name)
+    with _clean_copy(deployment, record) as folder:
+        sizes = {path.relative_to(folder): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
+    if record:
+        action = f"update {deployment.name} ({record.model_import_id}) to:\n  {shlex.join(deployment.options())}"
+    else:
+        action = f"create {deployment.name} with:\n  inferless {shlex.join(_create_command(deployment))}"
+    listing = "\n".join(f"{size:>9,}  {path}" for path, size in sizes.items())
+    return f"{listing}\nWould upload these {len(sizes)} files ({sum(sizes.values()):,} bytes), and {action}"
+
+
+def deploy(deployment: Deployment) -> str:
+    """Returns the import's id once the platform has accepted the upload. The build goes on there."""
+    check_offline(deployment)
+    record = Record.load(deployment.name)
+    with _clean_copy(deployment, record) as folder:
+        check_hub(deployment)
+        client = Client(folder)
+        model_id = client.models().get(deployment.name)
+        if record and model_id:
+            _update(client, deployment, record, model_id)
+            return record.model_import_id
+
+        # Given an earlier id, the CLI goes on only if that import failed. A new id is its one sure sign of success.
+        client.run(*_create_command(deployment))
+        model_import_id = read_config(folder).get("model_import_id")
+        if record and model_import_id == record.model_import_id:
+            raise SetupError(
+                f"The deploy failed; the CLI's own words are above. The last {deployment.name} is not among this "
+                "workspace's models. If it is still being built, wait for it. If it was deleted, or you want another, "
+                f"remove {Record.path(deployment.name)}."
+            )
+        if not model_import_id:
+            raise SetupError("The deploy failed; the CLI's own words are above.")
+        Record.of(deployment, model_import_id).save(deployment.name)
+        return model_import_id
+
+
+def _create_command(deployment: Deployment) -> list[str]:
+    return ["deploy", "--runtime", RUNTIME_FILE, *deployment.options()]
+
+
+def _update(client: Client, deployment: Deployment, old: Record, model_id: str) -> None:
+    """`rebuild` sends only code and pins, so changed options take a `patch` first."""
+    new = Record.of(deployment, old.model_import_id)
+    if new.options != old.options:
+        # A patch cannot remove a variable, but our settings take an empty one as unset.
+        cleared = [word for name in old.variables if name not in new.variables for word in ("--env", f"{name}=")]
+        output = client.run("model", "patch", "--model-id", model_id, *deployment.options("--mount-path"), *cleared)
+        if "Model Configuration Updated" not in output:
+            raise SetupError(f"The options of {deployment.name} could not be changed; the CLI's own words are above.")
+        new.model_copy(update={"runtime_sha256": old.runtime_sha256}).save(deployment.name)
+
+    runtime = ["--runtime-path", RUNTIME_FILE] if new.runtime_sha256 != old.runtime_sha256 else []
+    if "Model rebuilt successfully" not in client.run("model", "rebuild", "--model-id", model_id, "--local", *runtime):
+        raise SetupError(
+            f"The update of {deployment.name} failed, and the CLI often does not say why. "
+            f"See: inferless log -i {old.model_import_id}"
+        )
+    new.save(deployment.name)
+
+
+@contextlib.contextmanager
+def _clean_copy(deployment: Deployment, record: Record | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="mistral-serve-") as folder:
+        deployment.copy_app(Path(folder), record.model_import_id if record else None)
+        yield Path(folder)

@@ -1,0 +1,98 @@
+"""What is sent to Inferless: the options of a deployment, and a clean copy of the app."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+import mistral_serve
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.settings import GENERATION, Settings
+
+APP_FILE, CONFIG_FILE, RUNTIME_FILE = "app.py", "inferless.yaml", "inferless-runtime-config.yaml"
+PACKAGE = Path(mistral_serve.__file__).parent
+# A wheel carries the app's files inside the package. In a clone they lie beside it.
+APP_FOLDER = PACKAGE / "_deployment" if (PACKAGE / "_deployment").is_dir() else PACKAGE.parent
+
+# The token goes in a secret instead. The other two describe this machine, not the container.
+FORWARDED_SETTINGS = tuple(name for name in GENERATION if name not in ("hf_token", "device", "prepared_dir"))
+
+BATCH_WINDOW_MS = 100  # what a lone request loses while the platform waits for others
+BATCHING = """
+
+@inferless.config
+class Config(BaseModel):
+    is_batched_input: bool = True
+    batch_size: int = {size}
+    batch_window: int = {window}
+"""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    settings: Settings
+    name: str
+    gpu: str
+    batch_size: int | None
+    max_replicas: int
+    secret: str | None
+    volume: str | None
+
+    def __post_init__(self) -> None:
+        # Each of the two becomes part of a path. The length is the platform's limit on a model's name.
+        for flag, name in (("--name", self.name), ("--volume", self.volume)):
+            if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}", name):
+                raise InvalidRequest(flag, "must be 1 to 32 letters, digits, - and _, and start with a letter or digit")
+        for flag, count in (("--batch-size", self.batch_size), ("--max-replicas", self.max_replicas)):
+            if count is not None and count < 1:
+                raise InvalidRequest(flag, "must be at least 1")
+
+    @property
+    def mount(self) -> str | None:
+        return self.volume and f"/var/nfs-mount/{self.volume}"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The container's environment: the settings that were chosen here, and where to keep prepared weights."""
+        chosen = self.settings.model_dump(include=set(FORWARDED_SETTINGS), exclude_unset=True, exclude_none=True)
+        if self.mount:
+            chosen["prepared_dir"] = f"{self.mount}/prepared"
+        return {f"MISTRAL_SERVE_{name.upper()}": str(value) for name, value in chosen.items()}
+
+    def options(self, mount_flag: str = "--volume-mount-path") -> list[str]:
+        """The flags of `inferless deploy`. `inferless model patch` takes the same, but spells one differently."""
+        options = ["--gpu", self.gpu, "--max-replica", str(self.max_replicas)]
+        # A batch can be no larger than the number of requests that a replica is handed at once.
+        options += ["--container-concurrency", str(self.batch_size or 1)]
+        if self.secret:
+            options += ["--secret", self.secret]
+        if self.volume and self.mount:
+            options += ["--volume", self.volume, mount_flag, self.mount]
+        for name, value in self.variables.items():
+            options += ["--env", f"{name}={value}"]
+        return options
+
+    def copy_app(self, folder: Path, model_import_id: str | None) -> None:
+        """Fill the folder that the CLI uploads whole. Only what is named here is copied, so no secret can slip in."""
+        for source in PACKAGE.rglob("*.py"):
+            path = source.relative_to(PACKAGE.parent)
+            # Editors leave hidden copies, and `_deployment` is the app again. Neither is a module.
+            if all(part.isidentifier() and part != "_deployment" for part in path.with_suffix("").parts):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / path)
+        shutil.copyfile(APP_FOLDER / RUNTIME_FILE, folder / RUNTIME_FILE)
+
+        app = (APP_FOLDER / APP_FILE).read_text(encoding="utf-8")
+        if self.batch_size:
+            app += BATCHING.format(size=self.batch_size, window=BATCH_WINDOW_MS)
+        (folder / APP_FILE).write_text(app, encoding="utf-8")
+
+        # A clone that was once deployed by the CLI alone has that deployment's id in its file.
+        config = read_config(APP_FOLDER) | {"name": self.name, "model_import_id": model_import_id}
+        (folder / CONFIG_FILE).write_text(yaml.safe_dump({key: value for key, value in config.items() if value}))
+
+
+def read_config(folder: Path) -> dict[str, str]:
+    return yaml.safe_load((folder / CONFIG_FILE).read_bytes())

@@ -1,0 +1,81 @@
+"""Mistakes that the platform would report only minutes into a build."""
+
+from pathlib import Path, PurePosixPath
+
+from mistral_serve.checkpoint import DEMO_MODEL, PINNED_REVISIONS
+from mistral_serve.entrypoints.inferless.deployment import Deployment
+from mistral_serve.errors import SetupError
+from mistral_serve.settings import DEFAULT_MODEL
+
+GPU_GB = {"T4": 16, "A10": 24, "A100": 80}
+WORKING_GB = 3  # CUDA's own memory, a prefill's activations and a small KV cache
+DEFAULT_MODEL_PARAMETERS = 24_011_361_280
+NF4_BYTES = 0.67  # for each parameter of the default model, with the scales and the layers that stay in 16 bits
+
+
+def check_offline(deployment: Deployment) -> None:
+    model = deployment.settings.model
+    if model == DEFAULT_MODEL:
+        _require_room(deployment, DEFAULT_MODEL_PARAMETERS)
+    elif not _is_on_volume(deployment) and (model.startswith(("/", ".", "~")) or _is_folder_here(model)):
+        raise SetupError(
+            f"model: {model} is a folder on this machine, and only code is uploaded. "
+            "Name a hub model, or with --volume NAME a folder under /var/nfs-mount/NAME."
+        )
+
+
+def check_hub(deployment: Deployment) -> None:
+    """The model exists, the container will be able to download it, and it fits the GPU."""
+    import httpx2
+    from huggingface_hub import HfApi, errors
+
+    if _is_on_volume(deployment):
+        return
+    settings = deployment.settings
+    name = DEMO_MODEL if settings.model == "demo" else settings.model
+    hub = HfApi(token=settings.hf_token.get_secret_value() if settings.hf_token else None)
+    try:
+        info = hub.model_info(name, revision=settings.revision or PINNED_REVISIONS.get(name), timeout=30)
+        if needs_token := info.gated or info.private:
+            hub.auth_check(name)  # anyone may see a gated model's page, but not its files
+    except errors.HFValidationError:
+        raise SetupError(f"model: {name!r} is not a hub id such as {DEMO_MODEL}") from None
+    except errors.RevisionNotFoundError:
+        raise SetupError(f"revision: {name} has no revision {settings.revision}") from None
+    except (OSError, httpx2.HTTPError) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if status not in (401, 403, 404):
+            raise SetupError(f"model: the hub could not be asked about {name}: {error}") from error
+        raise SetupError(
+            f"model: the hub refused {name} (HTTP {status}), so it is gated, private or misspelt. Accept its terms at "
+            f"https://huggingface.co/{name}, and set HF_TOKEN to a read token of that account."
+        ) from None
+
+    if needs_token and not deployment.secret:
+        raise SetupError(
+            f"{name} needs a Hugging Face token, and yours is never sent. In the Inferless console, create a secret "
+            "that holds it under the key HF_TOKEN, and pass that secret's name as --secret NAME."
+        )
+    if info.safetensors:
+        _require_room(deployment, info.safetensors.total)
+
+
+def _require_room(deployment: Deployment, parameters: int) -> None:
+    settings = deployment.settings
+    each = NF4_BYTES if settings.quantization == "nf4" else 4 if settings.dtype == "float32" else 2
+    weights = parameters * each / 1e9
+    fitting = [gpu for gpu, size in GPU_GB.items() if weights + WORKING_GB <= size]
+    if deployment.gpu not in fitting:
+        raise SetupError(
+            f"--gpu: the {deployment.gpu} has {GPU_GB[deployment.gpu]} GB, and {settings.model} needs about "
+            f"{weights:.0f} GB for its weights and {WORKING_GB} more to run. "
+            + (f"Choose {' or '.join(fitting)}." if fitting else "No GPU of the platform has that much.")
+        )
+
+
+def _is_on_volume(deployment: Deployment) -> bool:
+    return bool(deployment.mount and PurePosixPath(deployment.settings.model).is_relative_to(deployment.mount))
+
+
+def _is_folder_here(model: str) -> bool:
+    return model != "demo" and Path(model).is_dir()
