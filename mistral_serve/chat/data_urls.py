@@ -12,6 +12,10 @@ _HEADER = re.compile(r"""(?:\s{0,99}data:[^,]{0,999},){1,2}(?P<quote>b')?""", re
 _LOOKS_LIKE_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{32}")
 
 
+def data_url(data: bytes) -> str:
+    return "data:application/octet-stream;base64," + base64.b64encode(data).decode()  # the bytes decide the format
+
+
 def is_data_url(url: str) -> bool:
     return url[:104].lstrip().lower().startswith("data:")
 

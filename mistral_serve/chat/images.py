@@ -1,18 +1,20 @@
 """From an image file to the picture that a person sees in it: upright, 8-bit RGB, on white."""
 
-import base64
 import contextlib
 import io
 import re
 import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 
+from mistral_serve.chat.data_urls import data_url
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 
@@ -25,6 +27,15 @@ _NOT_PICTURES = {
     rb"(?is)\W*(!doctype html|html|head|body)": "a web page",
     rb"(?is).*<svg": "an SVG drawing",
 }
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 # A phone's 12 megapixels reach the model's own encoder untouched. That encoder takes 12 bytes a pixel, so more is
 # shrunk here, one picture at a time.
 ORDINARY_PIXELS = 4096 * 4096
@@ -36,27 +47,46 @@ DECODING = threading.BoundedSemaphore(4)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_image_pixels takes its place
 
 
+def image_size(data: bytes, field: str, settings: Settings) -> tuple[int, int]:
+    """The upright width and height, from the header alone."""
+    with _opened(data, field, settings) as image:
+        return (image.height, image.width) if _orientation(image) >= 5 else image.size
+
+
 def decode_image(data: bytes, field: str, settings: Settings, longest_side: int) -> Image.Image:
     """Decode by what the bytes are. Of an animation or a TIFF with pages, this is the first picture.
 
     The size is kept, except that a huge or hair-thin picture is scaled to `longest_side`, as the encoder would.
     """
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > settings.max_image_pixels:
-            raise InvalidRequest(
-                field,
-                f"the image has {image.width:,} x {image.height:,} pixels, and the limit is "
-                f"{settings.max_image_pixels:,} (max_image_pixels)",
-            )
+    with _opened(data, field, settings) as image:
         huge = image.width * image.height > ORDINARY_PIXELS
+        ratio = max(image.size) / longest_side
+        thin = min(image.size) <= ratio  # the encoders would scale its short side to no pixels at all
+        size = image.size
+        if ratio > 1 and (huge or thin):
+            size = max(1, round(image.width / ratio)), max(1, round(image.height / ratio))
         with _HUGE if huge else contextlib.nullcontext():
-            return _render(image, longest_side, huge)
+            return _render(image, size)
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, field: str, settings: Settings) -> Iterator[Image.Image]:
+    """Read the header, and turn whatever Pillow raises, now or while decoding, into the caller's mistake."""
+    try:
+        with contextlib.closing(Image.open(io.BytesIO(data), formats=FORMATS)) as image:
+            if image.width * image.height > settings.max_image_pixels:
+                raise InvalidRequest(
+                    field,
+                    f"the image has {image.width:,} x {image.height:,} pixels, and the limit is "
+                    f"{settings.max_image_pixels:,} (max_image_pixels)",
+                )
+            yield image
     except InvalidRequest:
         raise
     except UnidentifiedImageError:
-        kind = next((kind for start, kind in _NOT_PICTURES.items() if re.match(start, data[:1024])), "not recognized")
-        raise InvalidRequest(field, f"not an image in {', '.join(FORMATS)} format: its content is {kind}") from None
+        kinds = (kind for start, kind in _NOT_PICTURES.items() if re.match(start, data[:1024]))
+        kind = next(kinds, "something else, or cut off")
+        raise InvalidRequest(field, f"not an image in a known format ({', '.join(FORMATS)}): it is {kind}") from None
     except Image.DecompressionBombError:
         limit = min(settings.max_image_pixels, 2 * (Image.MAX_IMAGE_PIXELS or 0))
         raise InvalidRequest(field, f"the image has more than {limit:,} pixels (max_image_pixels)") from None
@@ -64,23 +94,36 @@ def decode_image(data: bytes, field: str, settings: Settings, longest_side: int)
         raise InvalidRequest(field, f"the image is cut off or damaged ({error})") from None
 
 
-def _render(image: Image.Image, longest_side: int, huge: bool) -> Image.Image:
-    long, short = max(image.size), min(image.size)
-    # The encoders scale a strip's short side to no pixels at all, and then fail.
-    shrink = long > longest_side and (huge or short * longest_side <= long)
-    target = (longest_side, max(1, round(short / (long / longest_side))))
-    if shrink:
-        image.draft(None, target if image.width >= image.height else target[::-1])  # JPEG decodes at up to 1/8 size
+def _orientation(image: Image.Image) -> int:
+    """Phones store a portrait photo sideways with a tag that says so. The model sees pixels only."""
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # PNG's own method would decode the picture, to look for a tag behind it that browsers ignore.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except Exception:  # viewers show a photo whose tags are damaged
+        return 1
+    return orientation if orientation in _TURNS else 1
+
+
+def _render(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    turn = _TURNS.get(_orientation(image))
+    image.draft(None, size)  # a JPEG can be decoded at down to an eighth of its size
+    _mend_colour_key(image)
     image.load()
-    # Phones store a portrait photo sideways with a tag that says so. Viewers overlook damage in the other tags.
-    with contextlib.suppress(Exception):
-        ImageOps.exif_transpose(image, in_place=True)
-    image = _on_white(_in_8_bits(image))
-    if shrink:
-        size = target if image.width >= image.height else target[::-1]
-        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    image = _on_white(_in_8_bits(image)).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     image.info.clear()  # or a later step would apply its rotation or transparency again
-    return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _mend_colour_key(image: Image.Image) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the one colour that stands for transparent."""
+    if isinstance(image, PngImageFile) and (key := image.info.get("transparency")):
+        layout = image.tile[0].args
+        if layout == "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in key)
+        elif layout in ("L;2", "L;4"):
+            image.info["transparency"] = key * (85 if layout == "L;2" else 17)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -130,4 +173,4 @@ def local_image_url(path_or_url: str, settings: Settings, base: Path | None = No
         raise InvalidRequest(
             "image", f"{name} is larger than the limit of {settings.max_image_bytes:,} bytes (max_image_bytes)"
         )
-    return "data:application/octet-stream;base64," + base64.b64encode(data).decode()
+    return data_url(data)
