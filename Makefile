@@ -50,3 +50,4 @@ $(DEV): | $(BIN)/python
 	touch $(BASE) $@
 
 -include tests/runtime.mk
+-include tests/clients.mk

@@ -11,6 +11,7 @@ from mistral_serve.chat.check import require_fit_for_chat
 from mistral_serve.chat.fetch import fetch_images
 from mistral_serve.checkpoint import find_checkpoint
 from mistral_serve.engine.grammar import Constraint, Grammars
+from mistral_serve.engine.manifest import check_prepared
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.errors import InvalidRequest, MistralServeError, Overloaded, SetupError
 from mistral_serve.generation import Generation
@@ -36,8 +37,11 @@ class LLM:
             )
         # All that the small files can tell is judged before the weights are downloaded.
         checkpoint = find_checkpoint(settings, weights=False)
+        if checkpoint.revision is None:  # a folder, so its weights are there already
+            check_prepared(checkpoint.folder)
         require_fit_for_chat(checkpoint)
         weights.require_servable(checkpoint.folder, settings)
+        weights.require_memory(checkpoint.folder, settings)
 
         self.model_name = checkpoint.name
         self._codec = Codec(checkpoint.folder, settings)
@@ -122,7 +126,8 @@ class LLM:
         grammar = self._codec.grammar(request)
         prompt = self._codec.encode(request, images, self.context_length)
         room = self.context_length - len(prompt.token_ids)
-        if request.max_tokens and request.max_tokens > room:
+        # An entry point's own default is clamped instead: the caller never asked for it.
+        if "max_tokens" in request.model_fields_set and (request.max_tokens or 0) > room:
             raise InvalidRequest(
                 "max_tokens",
                 f"the prompt takes {len(prompt.token_ids):,} of the context's {self.context_length:,} tokens, which "
@@ -134,11 +139,11 @@ class LLM:
     def _start(
         self, request: ChatRequest, prompt: Prompt, constraint: Constraint | None, choice: int = 0
     ) -> Generation:
-        vocabulary = self._codec.vocabulary
+        vocabulary, room = self._codec.vocabulary, self.context_length - len(prompt.token_ids)
         sequence = Sequence(
             prompt,
             Sampling.of(request, choice),
-            max_tokens=request.max_tokens or self.context_length - len(prompt.token_ids),
+            max_tokens=min(request.max_tokens or room, room),
             stop_ids=frozenset() if request.ignore_eos and not constraint else vocabulary.stop_ids,
             constraint=constraint,
         )

@@ -1,10 +1,11 @@
 """The request and the reply that every entry point speaks."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from mistral_serve.errors import InvalidRequest, first_problem
@@ -15,12 +16,15 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 def parse_json(text: str | bytes, field: str, max_depth: int = 200) -> Any:
     """Read JSON that a caller sent, as a body or inside a string field."""
     try:
-        value = pydantic_core.from_json(_mend_surrogates(text))
+        text = _mend_surrogates(text) if isinstance(text, str) else text.decode("utf-8-sig")
+        value = json.loads(text)
+    except RecursionError:
+        raise InvalidRequest(field, f"JSON is nested more than {max_depth} deep") from None
     except ValueError as error:
-        deep = "recursion limit" in str(error)
-        cause = f"JSON is nested more than {max_depth} deep" if deep else f"not valid JSON ({error})"
-        raise InvalidRequest(field, cause) from None
+        raise InvalidRequest(field, f"not valid JSON ({error})") from None
     check_depth(value, field, max_depth)
+    if re.search(r"\\u[dD][89a-fA-F]", text):  # half a pair may sit in any key or string
+        value = json.loads(_mend_surrogates(json.dumps(value, ensure_ascii=False)))
     return value
 
 
@@ -105,7 +109,7 @@ class ToolCall(_Model):
             raise ValueError("`function` must be an object")
         arguments = function.get("arguments") or "{}"
         if not isinstance(arguments, str):
-            arguments = pydantic_core.to_json(arguments).decode()
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         return {"id": str(data.get("id", "")), "name": function.get("name"), "arguments": arguments}
 
 

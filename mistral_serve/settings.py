@@ -34,7 +34,7 @@ class Settings(BaseSettings):
     max_batch_size: int = Field(default=64, ge=1)
     """Requests that are decoded together."""
     tokens_per_step: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass (2,048 on a GPU, 256 on a CPU). Fewer keeps streams smoother beside long prompts."""
+    """Prompt tokens in one step (1,024 on a GPU, 128 on a CPU). Fewer keeps streams smoother beside long prompts."""
     expand_weights: bool = True
     """Spend spare memory on expanded copies of the 4-bit weights that bitsandbytes would expand at every step."""
     cuda_graphs: bool = True
@@ -67,6 +67,10 @@ class Settings(BaseSettings):
     """The Bearer key that the server demands."""
     max_body_bytes: int = Field(default=64 * MiB, ge=1)
     """Bytes of an HTTP request's body."""
+    max_body_values: int = Field(default=1_000_000, ge=1)
+    """Commas and opening brackets in an HTTP request's body, which bound the JSON values that it unpacks to."""
+    body_stall_seconds: float = Field(default=60, gt=0)
+    """Time that a client may pause while it sends a request's body."""
     drain_seconds: int = Field(default=90, ge=0)
     """Time that running requests get to finish after SIGTERM."""
 
@@ -74,5 +78,5 @@ class Settings(BaseSettings):
 # Which settings a command needs, so that it offers only those flags.
 SOURCE = ("model", "revision", "hf_token")
 WEIGHTS = (*SOURCE, "quantization", "dtype", "device")
-SERVER = ("api_key", "max_body_bytes", "drain_seconds")
+SERVER = ("api_key", "max_body_bytes", "max_body_values", "body_stall_seconds", "drain_seconds")
 GENERATION = tuple(name for name in Settings.model_fields if name not in SERVER)

@@ -1,0 +1,127 @@
+"""A request as the engine sees it."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from mistral_serve.schemas import ChatRequest
+from mistral_serve.tokens import Prompt, PromptImage
+
+if TYPE_CHECKING:
+    from mistral_serve.engine.grammar import Constraint
+    from mistral_serve.engine.sampling import History
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: str = ""
+    top_logprobs: int | None = None  # None reports no log-probabilities, and 0 only the chosen token's
+
+    @classmethod
+    def of(cls, request: ChatRequest, choice: int = 0) -> "Sampling":
+        seed = secrets.randbits(64) if request.seed is None else request.seed
+        return cls(
+            # The bounds keep float32 finite. Past them, nothing about the outcome changes.
+            temperature=min(request.temperature, 1e9),
+            top_p=request.top_p,
+            top_k=max(request.top_k, 0),
+            repetition_penalty=min(max(request.repetition_penalty, 1e-9), 1e9),
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            seed=f"{seed:x}/{choice}",
+            top_logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
+        )
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_p < 1e-5 or self.top_k == 1
+
+    @property
+    def penalized(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    def draw(self, index: int) -> float:
+        """The uniform number behind a reply's token. It has no state, so no neighbour or retry can shift it."""
+        digest = hashlib.blake2b(f"{self.seed}/{index}".encode(), digest_size=6).digest()
+        return int.from_bytes(digest, "big") / (1 << 48)
+
+
+@dataclass
+class Token:
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    finish_reason: Literal["stop", "length"] | None = None
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: Prompt
+    sampling: Sampling
+    max_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    constraint: "Constraint | None" = None
+    on_token: Callable[[Token], bool] = lambda token: False  # true ends the sequence
+    on_finish: Callable[[Exception | None], None] = lambda error: None  # called exactly once
+    cancelled: bool = False  # the one field that other threads write
+
+    def __post_init__(self) -> None:
+        self.token_ids = list(self.prompt.token_ids)
+        self.prompt_length = len(self.token_ids)
+        self.computed = 0  # tokens whose keys and values are in the cache
+        self.reused = 0  # prompt tokens that the prefix cache gave
+        self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []
+        self.features: dict[bytes, Any] = {}  # by digest, of the images that prefill has reached and not passed
+        self.history: History | None = None
+        self.spelling = ""  # one character for each token, so that prompt lookup can use str.rfind
+        self.arrived_at = time.monotonic()
+        self.admitted_at: float | None = None
+        self.finished = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - self.prompt_length
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.pending == 1
+
+    def images_within(self, start: int, end: int) -> list[PromptImage]:
+        return [image for image in self.prompt.images if image.positions[0] < end and image.positions[-1] >= start]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A sequence's part in one forward pass: `length` tokens from `start`, and then any guessed ones."""
+
+    sequence: Sequence
+    start: int
+    length: int
+    drafts: list[int] = field(default_factory=list)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequence.token_ids[self.start : self.start + self.length] + self.drafts
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length + len(self.drafts)
+
+    @property
+    def outputs(self) -> int:
+        """How many of its last positions need logits. In the middle of a prompt, none does."""
+        return 1 + len(self.drafts) if self.length == self.sequence.pending else 0
