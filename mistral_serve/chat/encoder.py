@@ -1,0 +1,66 @@
+"""What the two prompt encoders have in common, and the choice between them."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from mistral_serve.chat.messages import Picture, Turn
+from mistral_serve.chat.vision import Vision
+from mistral_serve.errors import SetupError
+from mistral_serve.tokens import Vocabulary
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt in which one image token stands for each picture."""
+
+    token_ids: list[int]
+    pictures: list[Picture]  # in the order of those tokens
+
+
+class Encoder(Protocol):
+    vocabulary: Vocabulary
+    vision: Vision | None
+    tool_calls_id: int | None  # the token that opens tool calls, if the model has a tool format of its own
+    leading_space: bool  # whether a reply's first space belongs to the prompt's format and not to the answer
+
+    def encode(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Draft: ...
+
+
+def load_encoder(folder: Path) -> Encoder:
+    """Loading takes seconds, so the check and the codec share one encoder for as long as the files are unchanged."""
+    stamps = sorted((path.name, path.stat().st_mtime_ns) for path in folder.iterdir() if path.is_file())
+    return _load_encoder(folder, tuple(stamps))
+
+
+@lru_cache(maxsize=1)
+def _load_encoder(folder: Path, stamps: object) -> Encoder:
+    if (folder / "tekken.json").is_file():
+        from mistral_serve.chat.tekken import TekkenEncoder
+
+        return TekkenEncoder(folder)
+    from mistral_serve.chat.template import TemplateEncoder
+
+    return TemplateEncoder(folder)
+
+
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, or nothing where it has none."""
+    path = folder / name
+    try:
+        config = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise SetupError(f"model: {path} cannot be read: {error}") from None
+    if not isinstance(config, dict):
+        raise SetupError(f"model: {path} must hold a JSON object")
+    return config
+
+
+def configured_stop_ids(folder: Path) -> set[int]:
+    """The tokens on which transformers' `generate` stops."""
+    config = read_config(folder, "config.json")
+    sources = (read_config(folder, "generation_config.json"), config, config.get("text_config") or {})
+    ids = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+    return set(ids) if isinstance(ids, list) else {ids}

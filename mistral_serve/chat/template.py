@@ -1,0 +1,104 @@
+"""The prompt of a checkpoint that has no tekken.json, by its chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from mistral_serve.chat.encoder import Draft, read_config
+from mistral_serve.chat.messages import Picture, Turn, alternate
+from mistral_serve.chat.tokenizer import Tokenizer, load_tokenizer
+from mistral_serve.chat.vision import Idefics3, TransformersPixtral, Vision
+from mistral_serve.errors import InvalidRequest, SetupError
+
+NO_TEMPLATE = (
+    "It has no chat template, so it is probably a base model, which continues text and cannot chat. Use its Instruct "
+    "or Chat variant. If it was tuned for chat, save the template that it was tuned with as chat_template.jinja."
+)
+
+
+class TemplateEncoder:
+    tool_calls_id = None
+
+    def __init__(self, folder: Path) -> None:
+        self._template = find_template(folder)
+        if not self._template:
+            raise SetupError(f"model: {NO_TEMPLATE}")
+        self.pretrained = load_tokenizer(folder)
+        self._variables = self.pretrained.special_tokens_map
+        self.tokenizer = Tokenizer(self.pretrained, self._template, folder)
+        self.vocabulary = self.tokenizer.vocabulary
+        self.vision = self._load_vision(folder)
+
+        # Templates differ in what they take, and say so only by failing.
+        system, user, assistant = Turn("system", ["Aa"]), Turn("user", ["Zq"]), Turn("assistant", ["Xj"])
+        self._content_as_text = True
+        if "Zq" not in self._try([user]):
+            self._content_as_text = False
+            self._content_as_text = "'Zq'" in (probe := self._try([user])) or "Zq" not in probe
+        self.system_role = bool(self._try([system, user]))
+        spaced = self._try([user, assistant]).startswith(self._try([user]) + " Xj")
+        self.leading_space = spaced or self.tokenizer.sentencepiece
+
+    def encode(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Draft:
+        turns = alternate(turns, self.system_role)
+        pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
+        return Draft(self.tokenizer.encode(self.render(turns)), pictures)
+
+    def render(self, turns: list[Turn], generation_prompt: bool = True) -> str:
+        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+        try:
+            texts, _ = render_jinja_template(
+                [messages], chat_template=self._template, add_generation_prompt=generation_prompt, **self._variables
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InvalidRequest("messages", f"the model's chat template fails: {error!s:.300}") from error
+        return texts[0]
+
+    def _try(self, turns: list[Turn]) -> str:
+        try:
+            return self.render(turns)
+        except InvalidRequest:
+            return ""
+
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        escape = self.tokenizer.escape
+        if self._content_as_text and not any(isinstance(part, Picture) for part in turn.parts):
+            return escape(turn.text)
+        return [
+            {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": "image"}
+            for part in turn.parts or [""]
+        ]
+
+    def _load_vision(self, folder: Path) -> Vision | None:
+        config, processor = read_config(folder, "config.json"), read_config(folder, "processor_config.json")
+        images = processor.get("image_processor") or read_config(folder, "preprocessor_config.json")
+        size = images.get("size")
+        longest_side = size.get("longest_edge") if isinstance(size, dict) else None
+        if config.get("model_type") == "mistral3":
+            ids = self._token_id("[IMG]"), self._token_id("[IMG_BREAK]"), self._token_id("[IMG_END]")
+            cell = config.get("vision_config", {}).get("patch_size", 14) * config.get("spatial_merge_size", 2)
+            return TransformersPixtral(ids, cell, longest_side or 1024, folder)
+        if config.get("model_type") == "idefics3":
+            edge, features = "<fake_token_around_image>", "<image>" * processor.get("image_seq_len", 169)
+            token_ids = self.tokenizer.encode(f"{edge}<global-img>{features}{edge}")
+            return Idefics3(self._token_id("<image>"), token_ids, longest_side or 1456, folder)
+        return None
+
+    def _token_id(self, name: str) -> int:
+        if (token_id := self.tokenizer.token_id(name)) is None:
+            raise SetupError(f"model: its tokenizer has no {name} token for images; restore the model's own tokenizer")
+        return token_id
+
+
+def find_template(folder: Path) -> str:
+    """The chat template, from wherever this or an earlier version of transformers saved it. Empty if there is none."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        template = read_config(folder, name).get("chat_template")
+        if isinstance(template, list):
+            template = {entry.get("name"): entry.get("template") for entry in template}
+        if template := template.get("default") if isinstance(template, dict) else template:
+            return template
+    return ""

@@ -1,0 +1,91 @@
+"""A transformers tokenizer, taught two things: the bytes of each token, and that what a person types is text."""
+
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, normalizers
+
+from mistral_serve.chat.encoder import configured_stop_ids
+from mistral_serve.errors import SetupError
+from mistral_serve.tokens import Vocabulary
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=True)
+    except Exception as error:  # each format fails in its own way, and tokenizers raises a bare Exception
+        raise SetupError(f"model: the tokenizer in {folder} cannot be loaded: {error!s:.300}") from error
+
+
+class Tokenizer:
+    """Encodes a rendered template, in which only the template's own control tokens count as such.
+
+    `escape` puts a random word inside anything that could start a control token. The library looks for control tokens
+    first, and so misses those; then a normalizer takes the word out, and the text is tokenized as it was typed.
+    """
+
+    def __init__(self, pretrained: Any, template: str, folder: Path) -> None:
+        self._backend = backend = pretrained.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        stop_ids = frozenset(configured_stop_ids(folder) | {pretrained.eos_token_id} - {None})
+        control_ids = frozenset(id_ for id_, token in added.items() if token.special or id_ in stop_ids)
+        # Some checkpoints forget to mark their template's tokens as special.
+        guarded = [
+            token for id_, token in added.items() if id_ in control_ids or (token.content.strip() or "\0") in template
+        ]
+        word = secrets.token_hex(8)
+        self._escapes = {ord(token.content[0]): token.content[0] + word for token in guarded}
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(word, ""), *filter(None, [backend.normalizer])])
+        backend.add_special_tokens(
+            [
+                AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False, special=True)
+                for token in guarded
+                if token.normalized  # it would be looked for after the word is gone
+            ]
+        )
+        backend.no_truncation()
+        backend.no_padding()
+
+        # SentencePiece writes a space as ▁, and puts one before the text.
+        self.sentencepiece = b"ByteLevel" not in (backend.decoder.__getstate__() if backend.decoder else b"")
+        pieces = {id_: piece for piece, id_ in backend.get_vocab(with_added_tokens=False).items()}
+        to_bytes = _sentencepiece_bytes if self.sentencepiece else _byte_level_bytes
+        tokens = [
+            added[id_].content.encode() if id_ in added else to_bytes(pieces.get(id_, ""))
+            for id_ in range(max([*pieces, *added]) + 1)
+        ]
+        self.vocabulary = Vocabulary(tokens, control_ids, stop_ids, self._encode_fragment)
+
+    def escape(self, text: str) -> str:
+        return text.translate(self._escapes)
+
+    def encode(self, text: str) -> list[int]:
+        # The batch call is the one that lets other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def token_id(self, name: str) -> int | None:
+        return self._backend.token_to_id(name)
+
+    def _encode_fragment(self, text: str) -> list[int]:
+        # From the middle of a reply, so no space may be put before it. The space goes to a character that joins nothing.
+        lead = "\x02" if self.sentencepiece else ""
+        return self.encode(lead + self.escape(text))[len(self.encode(lead)) :]
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("▁", " ").encode()
+
+
+# A byte-level vocabulary writes each printable byte as itself, and the others, in order, as characters from 256 up.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    return piece.translate(_TO_LATIN_1).encode("latin-1", "replace")
