@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 # A call into C holds the interpreter's lock, so one call over 43 MiB would stall the event loop even from a thread.
 _PIECE = 1 << 18
 # Twice where a client adds the prefix to a browser's data: URL. b'...' is what an f-string makes of Python's bytes.
-_HEADER = re.compile(r"""(?:\s{0,99}data:[^,]{0,999},){1,2}(?P<quote>b')?""", re.IGNORECASE)
+_HEADER = re.compile(r"""(?:\s{0,99}data:[^,]{0,999},){1,2}\s{0,99}(?P<quote>b')?""", re.IGNORECASE)
 _LOOKS_LIKE_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{32}")
 
 
@@ -25,10 +25,12 @@ def read_data_url(url: str, max_bytes: int) -> bytes:
     header = _HEADER.match(url)
     if not header:
         raise ValueError("the data: URL has no comma before its content; write data:image/png;base64,...")
-    pieces = _unquoted(url, header.end(), len(url) - bool(header["quote"]))
-    if "base64" in header[0].lower() or _LOOKS_LIKE_BASE64.match(url, header.end()):
+    start, tail = header.end(), url[-99:]
+    stop = len(url) - len(tail) + len(tail.rstrip()) - bool(header["quote"])
+    pieces = _unquoted(url, start, stop)
+    if "base64" in header[0].lower() or _LOOKS_LIKE_BASE64.match(url, start):
         # Passing through a web form turns every + into a space. Other white space only wraps lines.
-        spaces_were_pluses = not any(mark in url for mark in ("+", "\n", "%2B"))
+        spaces_were_pluses = (stop - start) % 4 == 0 and not any(mark in url for mark in ("+", "\n", "%2B"))
         pieces = _from_base64(pieces, spaces_were_pluses)
     data = bytearray()
     for piece in pieces:
@@ -58,7 +60,7 @@ def _from_base64(pieces: Iterator[bytes], spaces_were_pluses: bool) -> Iterator[
             whole = max(len(text) - 8, 0) // 4 * 4  # the end may be padding, so it waits for the next piece
             yield base64.b64decode(text[:whole], validate=True)
             rest = text[whole:]
-        rest = rest.partition(b"=")[0]
+        rest = rest.rstrip(b"=")
         yield base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
     except ValueError:
         raise ValueError("the data: URL's content is not valid base64, or is cut off") from None

@@ -1,0 +1,163 @@
+"""Quantize a model once, into a folder that later starts load as it is."""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mistral_serve.checkpoint import CONFIG_FILES, WEIGHT_FILES, Checkpoint, find_checkpoint
+from mistral_serve.engine.hardware import choose_device, choose_dtype
+from mistral_serve.engine.manifest import FORMAT_VERSION, MANIFEST, Recipe, check_prepared, write_manifest
+from mistral_serve.engine.shards import INDEX, plan_shards, weight_files, write_shards
+from mistral_serve.engine.staging import discard, one_writer, staged
+from mistral_serve.engine.weights import quantization_config, require_servable
+from mistral_serve.errors import SetupError
+from mistral_serve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def prepare(settings: Settings, folder: Path) -> Path:
+    """Make `folder`, which must be new or empty, or already hold just what these settings would make."""
+    source = find_checkpoint(settings, weights=False)
+    require_servable(source.folder, settings)
+    # Whatever this machine would compute in, the folder is most likely meant for a GPU.
+    recipe = _recipe(source, settings.quantization, "bfloat16" if settings.dtype == "auto" else settings.dtype)
+    folder = folder.expanduser().resolve()
+    try:
+        if not _is_done(folder, recipe):
+            with one_writer(folder.parent, wait=True):
+                if not _is_done(folder, recipe):
+                    _make(folder, source, recipe, settings)
+                    return folder
+    except OSError as error:
+        raise SetupError(f"cannot write {folder}: {error}") from None
+    log.info("%s is already prepared", folder)
+    return folder
+
+
+def prepared_folder(settings: Settings) -> Path:
+    """The folder to load, found or made under `settings.prepared_dir`. If that volume is no use, the model's own."""
+    assert settings.prepared_dir
+    source = find_checkpoint(settings, weights=False)
+    if source.revision is None and (source.folder / MANIFEST).exists():
+        return source.folder
+    dtype = choose_dtype(settings, choose_device(settings))
+    recipe = _recipe(source, settings.quantization, str(dtype).removeprefix("torch."))
+    folder = Path(settings.prepared_dir).expanduser().resolve() / _folder_name(recipe)
+    try:
+        if not _is_whole(folder, recipe):
+            # Loading afresh is no slower than waiting for the replica that is at work, and cannot hang on it.
+            with one_writer(folder.parent, wait=False):
+                if not _is_whole(folder, recipe):
+                    if folder.exists():
+                        log.warning("%s is damaged, and is made again", folder)
+                        discard(folder)
+                    _make(folder, source, recipe, settings)
+        return folder
+    except BlockingIOError:
+        log.info("Another process is preparing a model in %s, so this start loads the original weights", folder.parent)
+    except OSError as error:
+        log.warning("prepared_dir: cannot write %s (%s), so this start loads the original weights", folder, error)
+    return _with_weights(source, settings)
+
+
+def _recipe(source: Checkpoint, quantization: str, dtype: str) -> Recipe:
+    if source.revision:
+        return Recipe(model=source.name, revision=source.revision, quantization=quantization, dtype=dtype)
+    # A folder has no revision. Hashing its 48 GB would cost more than preparing saves.
+    files = _files(source.folder, CONFIG_FILES + WEIGHT_FILES)
+    revision = _digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+    return Recipe(model=source.folder.name, revision=revision, quantization=quantization, dtype=dtype)
+
+
+def _folder_name(recipe: Recipe) -> str:
+    """One name for each recipe and format, so that old and new deployments can share a volume."""
+    model = re.sub(r"[^\w.-]", "-", recipe.model.rpartition("/")[2])[:60]
+    return f"{model}-{recipe.quantization}-{recipe.dtype}-{_digest([FORMAT_VERSION, recipe.model_dump()])}"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _files(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _is_whole(folder: Path, recipe: Recipe) -> bool:
+    try:
+        return check_prepared(folder) == recipe
+    except SetupError:
+        return False
+
+
+def _is_done(folder: Path, recipe: Recipe) -> bool:
+    """Whether a folder that the user named holds this recipe. One that holds anything else is refused."""
+    if not folder.exists():
+        return False
+    if found := check_prepared(folder):
+        if found == recipe:
+            return True
+        differences = ", ".join(f"{name} {value}" for name, value in found if value != getattr(recipe, name))
+        raise SetupError(f"{folder} was prepared with {differences}; delete it, or name another folder")
+    if not folder.is_dir() or any(folder.iterdir()):
+        raise SetupError(f"{folder} exists and is not an empty folder; name a new one, such as {folder / 'model'}")
+    if os.path.ismount(folder) or folder == Path.cwd():
+        raise SetupError(f"{folder} is in use and cannot be replaced; name a folder in it, such as {folder / 'model'}")
+    return False
+
+
+def _with_weights(source: Checkpoint, settings: Settings) -> Path:
+    # At the commit that the recipe names, even if the branch has moved since.
+    return find_checkpoint(settings.model_copy(update={"revision": source.revision}), weights=True).folder
+
+
+def _make(folder: Path, source: Checkpoint, recipe: Recipe, settings: Settings) -> None:
+    origin = _with_weights(source, settings)
+    check_prepared(origin)
+    log.info("Preparing %s (%s, %s) in %s", source.name, recipe.quantization, recipe.dtype, folder)
+    try:
+        with staged(folder) as partial:
+            _write_model(origin, partial, recipe, choose_device(settings))
+            write_manifest(partial, recipe)
+    except OSError:
+        if not _is_whole(folder, recipe):  # a machine that does not see our lock may have been faster
+            raise
+
+
+def _write_model(origin: Path, folder: Path, recipe: Recipe, device: torch.device) -> None:
+    for path in _files(origin, CONFIG_FILES):
+        if not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
+    config = json.loads((origin / "config.json").read_bytes())
+    if "quantization_config" in config:  # quantized already, and doing it twice would only add error
+        files = weight_files(origin) + _files(origin, [INDEX])
+        _require_room(folder, sum(path.stat().st_size for path in files))
+        for path in files:
+            shutil.copyfile(path, folder / path.name)
+        return
+
+    dtype, quantize = getattr(torch, recipe.dtype), recipe.quantization == "nf4"
+    shards = plan_shards(origin, config["model_type"], quantize, dtype)
+    _require_room(folder, sum(weight.size for shard in shards for weight in shard))
+    write_shards(shards, folder, dtype, device)
+    for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
+        section.pop("torch_dtype", None)
+        section["dtype"] = recipe.dtype
+    if quantize:
+        config["quantization_config"] = quantization_config(config["model_type"], dtype).to_dict()
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _require_room(folder: Path, size: int) -> None:
+    """Or each start on a small volume would quantize for minutes, and only then give up."""
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(errno.ENOSPC, f"the model needs {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")

@@ -1,0 +1,81 @@
+"""A folder that appears whole or not at all, on a volume that other machines may be writing to.
+
+Only `rename` is trusted, as it is atomic on NFS too. The lock just saves work, since some mounts have none and others
+keep it to one machine.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_LOCK = ".mistral-serve.lock"
+_PARTIAL = ".mistral-serve-partial-"
+
+
+@contextlib.contextmanager
+def one_writer(parent: Path, wait: bool) -> Iterator[None]:
+    """Be the one process that writes under `parent`, and clear away what killed ones left there.
+
+    Without `wait`, this raises BlockingIOError while another is at work.
+    """
+    parent.mkdir(parents=True, exist_ok=True)
+    with _locked(parent / _LOCK, wait):
+        try:
+            for leftover in list(parent.glob(f"{_PARTIAL}*")):
+                discard(leftover)
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                (parent / _LOCK).unlink()
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Give an empty folder that becomes `folder` at the end. That fails if `folder` then holds anything."""
+    partial = _new_name(folder.parent)
+    partial.mkdir()
+    try:
+        yield partial
+        # Or a power cut could keep the rename and lose the data. NFS may also report a full disk no sooner than this.
+        for path in partial.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        partial.rename(folder)
+    finally:
+        discard(partial)
+
+
+def discard(folder: Path) -> None:
+    # Moved first: if its writer lives after all, it then fails, where it could have published half of the files.
+    with contextlib.suppress(OSError):
+        shutil.rmtree(folder.rename(_new_name(folder.parent)), ignore_errors=True)
+
+
+def _new_name(parent: Path) -> Path:
+    return parent / f"{_PARTIAL}{uuid.uuid4().hex}"
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    """The kernel's lock, which ends with its process, so a kill leaves nothing stale."""
+    while True:
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not wait:
+                    raise
+                log.info("Waiting for another process that is preparing a model in %s", path.parent)
+                fcntl.flock(file, fcntl.LOCK_EX)
+                continue  # its holder has deleted this file, so the lock that counts is on a new one
+            except OSError as error:
+                log.debug("%s cannot be locked: %s", path, error)
+            yield
+            return

@@ -1,0 +1,52 @@
+"""`mistral-serve ask`: one question, one streamed answer."""
+
+import argparse
+import sys
+from typing import Any
+
+from mistral_serve.entrypoints.cli import terminal
+from mistral_serve.entrypoints.cli.options import (
+    add_request_options,
+    add_settings,
+    read_request_options,
+    read_settings,
+)
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.settings import GENERATION
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "ask",
+        help="answer one question, about images too",
+        description="Answer one question. The answer is streamed to stdout, and all else goes to stderr.",
+    )
+    parser.add_argument("prompt", metavar="PROMPT", help="the question, or - to read it from stdin")
+    parser.add_argument("--image", action="append", default=[], metavar="PATH_OR_URL", help="an image; may be repeated")
+    add_request_options(parser)
+    add_settings(parser, GENERATION)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    # Loading can take minutes, so every mistake that shows without the model is looked for first.
+    settings = read_settings(args)
+    options = read_request_options(args, settings)
+    prompt = _read_stdin() if args.prompt == "-" else args.prompt
+    if not prompt.strip() and not args.image:
+        raise InvalidRequest("prompt", "it is empty")
+    terminal.check_image_count(len(args.image), "--image", settings)
+    images = [
+        terminal.image_part(image, f"--image {number}" if len(args.image) > 1 else "--image", settings)
+        for number, image in enumerate(args.image, start=1)
+    ]
+    request = terminal.make_request([*terminal.system_turn(args.system), terminal.user_turn(prompt, images)], options)
+    with terminal.load(settings) as llm:
+        terminal.answer(llm, request)
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise InvalidRequest("prompt", f"stdin is not UTF-8 text ({error})") from None
