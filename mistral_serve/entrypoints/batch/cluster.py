@@ -1,0 +1,138 @@
+"""Answers from one engine per GPU, on Ray Data. The driver keeps INPUT, the journal and OUTPUT to itself."""
+
+import logging
+import math
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mistral_serve.entrypoints.batch.answers import Answerer, Task, Work
+from mistral_serve.entrypoints.batch.job import Answers
+from mistral_serve.errors import EngineError, MistralServeError, SetupError
+
+log = logging.getLogger(__name__)
+
+# A worker takes two engine batches at once, as this many blocks. A block lasts as long as its slowest row, so with one
+# large block the engine would run nearly empty before each next one.
+BLOCKS_PER_WORKER = 8
+RESTARTS = 3  # Ray's default is no limit, under which one row that kills its worker loops for ever
+
+
+@contextmanager
+def ray_engines(work: Work, tasks: Iterator[Task], workers: int | None = None) -> Iterator[Answers]:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    # With no address, Ray would join whichever cluster was last started on this machine.
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if "://" in address:
+        raise SetupError(
+            f"RAY_ADDRESS is {address}, but Ray Data needs its driver within the cluster. Run this command on one of "
+            "the nodes, with RAY_ADDRESS=auto"
+        )
+    try:
+        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise SetupError(f"Ray did not start (RAY_ADDRESS: {address}): {error}") from error
+    try:
+        count, resources = plan_workers(ray.cluster_resources(), work.settings.device, workers)
+        log.info("Loading the model in %s Ray worker(s), on %s.", count, "GPUs" if resources["num_gpus"] else "CPUs")
+        yield _answers(_portable(work), tasks, count, resources)
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]  # above it is a traceback
+        raise EngineError(f"Ray gave up ({cause}). Run the same command again to carry on") from error
+    finally:
+        ray.shutdown()
+
+
+def plan_workers(cluster: dict[str, float], device: str, workers: int | None) -> tuple[int, dict[str, float]]:
+    """How many workers, and what each holds. One that asks for more than the cluster has would wait for ever."""
+    gpus = 0 if device == "cpu" else int(cluster.get("GPU", 0))
+    if device == "cuda" and not gpus:
+        raise SetupError("--device is cuda, and the Ray cluster has no GPU")
+    workers = workers or gpus or 1
+    if 0 < gpus < workers:
+        raise SetupError(f"--workers is {workers}, but each needs a GPU of its own and the Ray cluster has {gpus}")
+    cpus = min(1, math.floor(100 * cluster.get("CPU", 0) / workers) / 100)
+    return workers, {"num_gpus": min(gpus, 1), "num_cpus": cpus}
+
+
+def _portable(work: Work) -> Work:
+    """A worker has another working directory."""
+    settings = work.settings
+    paths = {"model": settings.model} if Path(settings.model).expanduser().is_dir() else {}
+    if settings.prepared_dir:
+        paths["prepared_dir"] = settings.prepared_dir
+    absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
+    return replace(work, settings=settings.model_copy(update=absolute))
+
+
+def _answers(work: Work, tasks: Iterator[Task], workers: int, resources: dict[str, float]) -> Answers:
+    import ray
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # its half hour is too short to download 48 GB on some days
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+    rows = math.ceil(2 * work.settings.max_batch_size / BLOCKS_PER_WORKER)
+    # One block at a time, to the object store, which spills to disk.
+    blocks = [ray.put(_pack(block)) for block in iter(lambda: list(islice(tasks, rows)), [])]
+    pool = ray.data.ActorPoolStrategy(
+        size=min(workers, len(blocks)),
+        max_concurrent_calls_per_actor=BLOCKS_PER_WORKER,
+        max_tasks_in_flight_per_actor=BLOCKS_PER_WORKER,
+        enable_true_multi_threading=True,
+    )
+    results = ray.data.from_arrow_refs(blocks).map_batches(
+        Worker,
+        fn_constructor_args=[work],
+        compute=pool,
+        batch_size=rows,
+        batch_format="pyarrow",
+        max_restarts=RESTARTS,
+        max_task_retries=RESTARTS,
+        **resources,
+    )
+    # No prefetching, which would hold finished rows back from the journal.
+    for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for result in _unpack(block):
+            if isinstance(result, MistralServeError):
+                raise result
+            yield result
+
+
+class Worker:
+    """An error that ends the job is sent as a result, since Ray would wrap it in pages of traceback."""
+
+    def __init__(self, work: Work) -> None:
+        from mistral_serve.llm import LLM
+
+        self._answerer: Answerer | MistralServeError
+        try:
+            self._answerer = Answerer(LLM(work.settings), work)
+        except MistralServeError as error:
+            self._answerer = SetupError(f"in a Ray worker: {error}")
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        if isinstance(self._answerer, MistralServeError):
+            return _pack([self._answerer])
+        try:
+            return _pack(list(self._answerer.answer_all(_unpack(block))))
+        except EngineError as error:
+            return _pack([error])
+
+
+def _pack(items: list[Any]) -> pa.Table:
+    return pa.table({"item": pa.array(map(pickle.dumps, items), pa.large_binary())})
+
+
+def _unpack(block: pa.Table) -> list[Any]:
+    return [pickle.loads(item) for item in block["item"].to_pylist()]

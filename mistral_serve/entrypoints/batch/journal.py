@@ -1,0 +1,138 @@
+"""The file beside OUTPUT that lets a job carry on after a kill. docs/batch.md gives its format."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from mistral_serve.errors import InvalidRequest
+
+FORMAT, VERSION = "mistral-serve batch journal", 1
+_HEADER = json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n"
+
+
+class Entry(BaseModel):
+    """A row that was answered. Failures are not recorded, which is why a rerun tries them again."""
+
+    row: int
+    key: str  # a digest of all that decides the answer, apart from max_tokens
+    generated_text: str
+    finish_reason: str
+    tokens: int
+    max_tokens: int | None
+
+    def holds_for(self, max_tokens: int | None) -> bool:
+        """An answer that ended by itself stands under any limit that it fits, so raising the limit redoes little."""
+        if self.finish_reason == "length":
+            return max_tokens == self.max_tokens
+        return max_tokens is None or self.tokens <= max_tokens
+
+
+class _Written(BaseModel):
+    output_sha256: str
+
+
+_Line = TypeVar("_Line", Entry, _Written)
+
+
+class Journal:
+    """Lines are only ever added, each with one write, so a kill can tear the last line and no other."""
+
+    def __init__(self, output: Path) -> None:
+        self.output, self.path = output, output.with_name(f"{output.name}.journal")
+        with contextlib.ExitStack() as stack:
+            self._file = stack.enter_context(self.path.open("a+b"))
+            self._lock()
+            stack.callback(self._remove_if_empty)
+            self._check_header()
+            self._require_own_output()
+            self.close = stack.pop_all().close
+
+    def entries(self) -> Iterator[Entry]:
+        return self._read(Entry)
+
+    def record(self, entry: Entry) -> None:
+        self._append(entry.model_dump())
+
+    def write_output(self, write: Callable[[Path], None]) -> None:
+        """Have `write` fill a file that then takes OUTPUT's place at once, so that none sees half an OUTPUT."""
+        partial = self.output.with_name(f".{self.output.name}.mistral-serve-partial")
+        try:
+            write(partial)
+            self._require_own_output()  # again, since hours have passed
+            # Before the rename: whichever OUTPUT a kill leaves, the journal knows it.
+            self._append({"output_sha256": _sha256(partial)})
+            os.fsync(self._file.fileno())
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(self.output)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it ends with the process, however that ends
+        except BlockingIOError:
+            raise InvalidRequest("OUTPUT", f"another run is writing {self.output}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def _remove_if_empty(self) -> None:
+        if not self._file.seek(0, os.SEEK_END):
+            self.path.unlink(missing_ok=True)
+
+    def _check_header(self) -> None:
+        self._file.seek(0)
+        line = self._file.readline(1000)
+        if line != _HEADER and _HEADER.startswith(line):  # new, or torn in its first line
+            self._file.truncate(0)
+            return
+        header = None
+        with contextlib.suppress(ValueError):
+            header = json.loads(line)
+        if not isinstance(header, dict) or header.get("format") != FORMAT:
+            raise InvalidRequest("OUTPUT", f"{self.path} is not a batch journal; move it, or choose another OUTPUT")
+        if header.get("version") != VERSION:
+            raise InvalidRequest(
+                "OUTPUT",
+                f"{self.path} has format version {header.get('version')}, and this mistral-serve reads version "
+                f"{VERSION}; upgrade it, or choose another OUTPUT",
+            )
+
+    def _require_own_output(self) -> None:
+        if not self.output.exists() or self.output.stat().st_size == 0:
+            return
+        written = {line.output_sha256 for line in self._read(_Written)}
+        if _sha256(self.output) not in written:
+            cause = (
+                "was edited or replaced since this job wrote it" if written else "exists, and this job did not write it"
+            )
+            raise InvalidRequest("OUTPUT", f"{self.output} {cause}; move or delete it, or choose another name")
+
+    def _read(self, kind: type[_Line]) -> Iterator[_Line]:
+        self._file.seek(0)
+        for line in self._file:
+            with contextlib.suppress(ValidationError):  # a line of another kind, or a torn one, whose row is redone
+                yield kind.model_validate_json(line)
+
+    def _append(self, record: dict[str, Any]) -> None:
+        if size := self._file.seek(0, os.SEEK_END):
+            start = b"" if os.pread(self._file.fileno(), 1, size - 1) == b"\n" else b"\n"  # end a torn line
+        else:
+            start = _HEADER
+        self._file.write(start + json.dumps(record).encode() + b"\n")
+        self._file.flush()
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,67 @@
+"""One run's bookkeeping: which rows are to do, and every answer in the rows' order.
+
+It is a nameless SQLite file in the temporary folder, so memory stays flat however long the job, and a kill leaves
+nothing behind. What must outlive the run is in the journal.
+"""
+
+import pickle
+import sqlite3
+from collections.abc import Iterable, Iterator
+
+from mistral_serve.entrypoints.batch.answers import Answer, Task
+from mistral_serve.entrypoints.batch.journal import Entry
+
+_TABLES = """
+CREATE TABLE saved (key, row, text, finish_reason);  -- from the journal, and not yet claimed by a row
+CREATE INDEX saved_by_key ON saved (key, row);
+CREATE TABLE asked (row INTEGER PRIMARY KEY, key, question);
+CREATE TABLE answered (row INTEGER PRIMARY KEY, text, finish_reason, error);
+"""
+_TO_DO = "FROM asked WHERE NOT EXISTS (SELECT 1 FROM answered WHERE answered.row = asked.row)"
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.executescript(_TABLES)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def ask(self, task: Task, key: str) -> None:
+        self._db.execute("INSERT INTO asked VALUES (?, ?, ?)", (task.row, key, pickle.dumps(task.question)))
+
+    def settle(self, row: int, answer: Answer) -> bool:
+        """Keep a row's first answer, and say whether this was it."""
+        error = answer.error and answer.error.encode(errors="backslashreplace").decode()  # it may quote a file's name
+        values = (row, answer.text, answer.finish_reason, error)
+        return self._db.execute("INSERT OR IGNORE INTO answered VALUES (?, ?, ?, ?)", values).rowcount == 1
+
+    def reuse(self, entries: Iterable[Entry]) -> int:
+        """Give saved answers to the rows that ask the same, each to one row, and count them."""
+        saved = ((entry.key, entry.row, entry.generated_text, entry.finish_reason) for entry in entries)
+        self._db.executemany("INSERT INTO saved VALUES (?, ?, ?, ?)", saved)
+        reused = 0
+        # First the rows that are where they were, so that rows which ask the same keep their own samples. Then those
+        # that have moved: deleting one bad row must not cost the answers below it.
+        for place in ("row = :row", "row != :row"):
+            query = f"SELECT rowid, text, finish_reason FROM saved WHERE key = :key AND {place} ORDER BY row LIMIT 1"
+            for row, key in self._db.execute(f"SELECT row, key {_TO_DO} ORDER BY row"):
+                if found := self._db.execute(query, {"key": key, "row": row}).fetchone():
+                    self._db.execute("DELETE FROM saved WHERE rowid = ?", found[:1])
+                    reused += self.settle(row, Answer(*found[1:]))
+        return reused
+
+    def key(self, row: int) -> str:
+        return str(self._db.execute("SELECT key FROM asked WHERE row = ?", (row,)).fetchone()[0])
+
+    def to_do(self) -> Iterator[Task]:
+        rows = self._db.execute(f"SELECT row, question {_TO_DO} ORDER BY row")
+        return (Task(row, pickle.loads(question)) for row, question in rows)
+
+    def count_to_do(self) -> int:
+        return int(self._db.execute(f"SELECT count(*) {_TO_DO}").fetchone()[0])
+
+    def answers(self) -> Iterator[Answer]:
+        rows = self._db.execute("SELECT text, finish_reason, error FROM answered ORDER BY row")
+        return (Answer(*values) for values in rows)

@@ -1,0 +1,99 @@
+"""From a row's cells to a conversation."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mistral_serve.entrypoints.batch.cells import as_text, cell, fold, is_blank
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.schemas import ChatRequest, Message, Part, parse_json
+
+log = logging.getLogger(__name__)
+
+# Not str.format, for which the braces of a JSON example would be errors.
+_PLACEHOLDER = re.compile(r"\{(?!\s*\})([^{}\n]+)\}")
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]  # an image's `url` may still be a path
+    column: str  # the one that an error should blame: `prompt` or `messages`
+
+
+def wanted_columns(template: str | None) -> set[str]:
+    """The folded names of the columns that a job may read."""
+    return {"image", *(("prompt", "messages") if template is None else map(fold, _PLACEHOLDER.findall(template)))}
+
+
+class Prompter:
+    def __init__(self, columns: list[str], template: str | None, system: str | None, max_json_depth: int) -> None:
+        self._template, self._max_json_depth = template, max_json_depth
+        self._system = [Message.model_validate({"role": "system", "content": system})] if system else []
+        self._columns = {fold(name) for name in columns}
+        listed = ", ".join(repr(name[:40]) for name in columns[:20])
+        if template is None:
+            if not self._columns & {"prompt", "messages"}:
+                raise InvalidRequest(
+                    "INPUT",
+                    f"there is no column `prompt` or `messages`, only {listed}. Add one, or give one prompt for all "
+                    'rows, such as --prompt "Describe the image" or --prompt "Summarize: {text}"',
+                )
+            return
+        if not template.strip():
+            raise InvalidRequest("--prompt", "it is empty")
+        for name in _PLACEHOLDER.findall(template):
+            if fold(name) not in self._columns and re.fullmatch(r"[\w -]+", name):
+                log.warning("{%s} in --prompt names no column, so it stays as it is. The columns: %s.", name, listed)
+        if not self._columns & wanted_columns(template):
+            log.warning("--prompt names no column and there is no image, so every row asks the same question.")
+
+    def question(self, cells: Mapping[str, Any]) -> Question:
+        images = _images(cell(cells, "image"))
+        if self._template is not None:
+            text = self._fill(self._template, cells, may_be_blank=bool(images))
+        elif not is_blank(messages := cell(cells, "messages")):
+            return Question([*self._system, *self._conversation(messages, images)], "messages")
+        elif is_blank(prompt := cell(cells, "prompt")):
+            raise InvalidRequest("prompt" if "prompt" in self._columns else "messages", "the cell is empty")
+        elif isinstance(prompt, list | dict):
+            raise InvalidRequest("prompt", "it must be text; a conversation goes in a column `messages`")
+        else:
+            text = as_text(prompt)
+        return Question([*self._system, Message.model_validate({"role": "user", "content": [*images, text]})], "prompt")
+
+    def _fill(self, template: str, cells: Mapping[str, Any], may_be_blank: bool) -> str:
+        values = {name: cell(cells, name) for name in _PLACEHOLDER.findall(template) if fold(name) in self._columns}
+        texts = {name: "" if is_blank(value) else as_text(value) for name, value in values.items()}
+        if texts and not any(texts.values()) and not may_be_blank:
+            raise InvalidRequest("prompt", f"the row has nothing for {', '.join(f'{{{name}}}' for name in texts)}")
+        # In one pass, so that braces within a cell stay text.
+        return _PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), template)
+
+    def _conversation(self, value: Any, images: list[Part]) -> list[Message]:
+        if isinstance(value, str):
+            value = parse_json(value, "messages", self._max_json_depth)
+        messages = ChatRequest.parse({"messages": value}).messages
+        if images:
+            turns = [index for index, message in enumerate(messages) if message.role == "user"]
+            if not turns:
+                raise InvalidRequest("image", "`messages` has no user turn to hold it")
+            last = messages[turns[-1]]
+            messages[turns[-1]] = last.model_copy(update={"content": [*images, *last.content]})
+        return messages
+
+
+def _images(value: Any) -> list[Part]:
+    if is_blank(value):
+        return []
+    if isinstance(value, list):
+        return [part for item in value for part in _images(item)]
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # as Hugging Face's datasets store a picture
+        return _images(value["bytes"] or value["path"])
+    if isinstance(value, bytes):
+        value = "data:application/octet-stream;base64," + as_text(value)
+    if not isinstance(value, str):
+        raise InvalidRequest("image", f"it must be a path or a URL, not {as_text(value):.60}")
+    # Unvalidated, since that would alter the name of a file that is not in UTF-8.
+    return [Part.model_construct(type="image", url=value.strip())]

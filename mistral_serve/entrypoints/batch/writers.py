@@ -1,0 +1,122 @@
+"""OUTPUT: the input's rows, each with the cells that the job adds."""
+
+import codecs
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mistral_serve.entrypoints.batch.cells import as_json, as_text
+from mistral_serve.entrypoints.batch.csv_reader import NO_SEPARATOR, CsvTable
+from mistral_serve.entrypoints.batch.readers import BATCH_ROWS, ParquetTable, Table
+
+Cells = dict[str, Any]
+# A signed number as spreadsheets read it in one country or another: -3, +1.5e3, -1,234.5, -1.234,5, -5%.
+_NUMBER = re.compile(r"[+-]((\d+|\d{1,3}([.,\xa0\u202f]\d{3})+)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?", re.ASCII)
+_ARROW_TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+
+
+@dataclass(frozen=True)
+class Result:
+    table: Table
+    added_columns: dict[str, str | None]  # each with its JSON Schema type, where that is known
+    added_cells: Callable[[], Iterator[Cells]]  # row by row; with --limit, it ends before the table does
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.table.columns, *self.added_columns]
+
+    def rows(self) -> Iterator[Cells]:
+        return (row.cells | added for added, row in zip(self.added_cells(), self.table.rows(), strict=False))
+
+
+def write_jsonl(path: Path, result: Result) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(as_json(row) + "\n" for row in result.rows())
+
+
+def write_csv(path: Path, result: Result) -> None:
+    encoding = "utf-8"
+    if isinstance(result.table, CsvTable):
+        with result.table.path.open("rb") as source:
+            if source.read(3) == codecs.BOM_UTF8:
+                encoding = "utf-8-sig"  # it came from Excel, which without the mark shows é as Ã©
+    with path.open("w", encoding=encoding, newline="") as file:
+        writer = csv.writer(file, escapechar=NO_SEPARATOR)  # with none, Python 3.10 refuses to write a NUL
+        writer.writerow(map(_inert, [*result.table.headers, *result.added_columns]))
+        columns = result.columns
+        writer.writerows([_inert(row.get(name)) for name in columns] for row in result.rows())
+
+
+def _inert(value: Any) -> str:
+    """Text that a spreadsheet will show, and not run."""
+    text = as_text(value)
+    return "'" + text if text.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
+
+
+def write_parquet(path: Path, result: Result) -> None:
+    table = result.table
+    # A Parquet file's own columns are copied as they are, since Python's values have fewer types than Arrow's.
+    source = table if isinstance(table, ParquetTable) else None
+    rows = result.added_cells if source else result.rows
+    declared = result.added_columns if source else dict.fromkeys(table.columns) | result.added_columns
+    types = _arrow_types(declared, rows)
+    schema = source.schema if source else pa.schema([])
+    for name, kind in types.items():
+        schema = schema.append(pa.field(as_text(name), kind))
+
+    with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
+        stream = rows()
+        for copied, chunk in _beside(source.batches(), stream) if source else (([], c) for c in _chunks(stream)):
+            arrays = [_array(chunk, name, kind) for name, kind in types.items()]
+            writer.write_batch(pa.record_batch([*copied, *arrays], schema=schema))
+
+
+def _beside(batches: Iterable[pa.RecordBatch], rows: Iterator[Cells]) -> Iterator[tuple[list[pa.Array], list[Cells]]]:
+    for batch in filter(len, batches):
+        if not (chunk := list(islice(rows, len(batch)))):
+            return
+        yield batch[: len(chunk)].columns, chunk
+
+
+def _chunks(rows: Iterator[Cells]) -> Iterator[list[Cells]]:
+    return iter(lambda: list(islice(rows, BATCH_ROWS)), [])
+
+
+def _array(chunk: list[Cells], name: str, kind: pa.DataType) -> pa.Array:
+    values = [row.get(name) for row in chunk]
+    if kind == pa.string():
+        values = [None if value is None else as_text(value) for value in values]
+    return pa.array(values, kind)
+
+
+def _arrow_types(declared: dict[str, str | None], rows: Callable[[], Iterator[Cells]]) -> dict[str, pa.DataType]:
+    """For each column, a type that holds all of its values. JSON has no such promise, so the last resort is text."""
+    unfit = (pa.ArrowException, OverflowError, ValueError)
+    types = {name: _ARROW_TYPES.get(kind or "", pa.null()) for name, kind in declared.items()}
+    for row in rows():
+        for name, value in row.items():
+            if value is not None and types[name] != pa.string():
+                try:
+                    both = [pa.schema([("", kind)]) for kind in (types[name], pa.scalar(value).type)]
+                    types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
+                except unfit:
+                    types[name] = pa.string()
+    # A common type may still not do: a double holds no 64-bit id, and Parquet no `{}`.
+    for chunk in _chunks(rows()):
+        for name, kind in types.items():
+            try:
+                if kind != pa.string():
+                    pq.write_table(pa.table({"": _array(chunk, name, kind)}), pa.MockOutputStream())
+            except unfit:
+                types[name] = pa.string()
+    return {name: pa.string() if kind == pa.null() else kind for name, kind in types.items()}
+
+
+WRITERS = {".jsonl": write_jsonl, ".csv": write_csv, ".parquet": write_parquet}
