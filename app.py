@@ -53,11 +53,13 @@ class InferlessPythonModel:
         self.llm = start_llm(self.settings)
 
     @app.infer
-    def infer(self, request: RequestObjects | list[RequestObjects]) -> ResponseObjects | list[ResponseObjects]:
+    def infer(self, request: RequestObjects | list[Any]) -> ResponseObjects | list[Any]:
         """Answer a request, or raise if it is bad. A batched deployment passes a list, and gets errors in place."""
-        if isinstance(request, list):
-            return [ResponseObjects(**fields) for fields in answer_batch(self.llm, [dict(each) for each in request])]
-        return ResponseObjects(**answer(self.llm, dict(request)))
+        if not isinstance(request, list):
+            return ResponseObjects(**answer(self.llm, dict(request)))
+        answers = answer_batch(self.llm, [dict(each) for each in request])
+        # The platform documents batches only for dicts, so a batch is answered in the form that it came in.
+        return answers if all(isinstance(each, dict) for each in request) else [ResponseObjects(**a) for a in answers]
 
     def finalize(self, *args: object) -> None:
         if hasattr(self, "llm"):

@@ -11,6 +11,13 @@ from mistral_serve.errors import SetupError
 
 # The access token is a JWT, and those all start alike. A traceback may show only the start of one.
 _TOKEN = re.compile(r"eyJ[\w.-]{8,}|(?<=Bearer )\S+|(?<=INFERLESS_ACCESS_TOKEN=)\S+")
+# Whole lines with no colour and no boxed tracebacks: a token that was folded would slip past that pattern.
+_PLAIN_OUTPUT = {
+    "COLUMNS": "10000",
+    "_TYPER_STANDARD_TRACEBACK": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONIOENCODING": "utf-8",
+}
 
 
 def redact(text: str) -> str:
@@ -34,13 +41,12 @@ class Client:
 
     def run(self, *arguments: str, echo: bool = True) -> str:
         """The command's output without the access token. With `echo` it is also shown, as it comes."""
-        # Plain, unwrapped lines: a token that was coloured or folded would slip past `redact`.
-        plain = {"COLUMNS": "10000", "TERM": "dumb", "_TYPER_STANDARD_TRACEBACK": "1"}
+        environment = {name: value for name, value in os.environ.items() if name != "FORCE_COLOR"} | _PLAIN_OUTPUT
         lines = []
         with subprocess.Popen(
             [self._program, *arguments],
             cwd=self._folder,
-            env=os.environ | plain | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

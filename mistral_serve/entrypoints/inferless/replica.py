@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
+
 from mistral_serve.entrypoints.inferless.translate import rename_error, to_chat_request, to_response_fields
-from mistral_serve.errors import InvalidRequest, MistralServeError, SetupError
+from mistral_serve.errors import InvalidRequest, MistralServeError, SetupError, first_problem
 from mistral_serve.schemas import ChatRequest, Reply
 
 if TYPE_CHECKING:
@@ -35,7 +37,11 @@ def start_llm(settings: Mapping[str, Any]) -> "LLM":
     logging.getLogger("mistral_serve").setLevel(logging.INFO)
     # Triton compiles kernels into the home folder, and the platform promises only /tmp and volumes to be writable.
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(tempfile.gettempdir(), "triton"))
-    return LLM(Settings(**settings))
+    try:
+        checked = Settings(**settings)
+    except ValidationError as error:
+        raise SetupError(": ".join(first_problem(error))) from None
+    return LLM(checked)
 
 
 def answer(llm: "LLM", request: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,162 @@
+"""app.py with the real SDK's decorators, called as the platform calls it."""
+
+import gc
+import json
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+
+pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
+
+from app import InferlessPythonModel, RequestObjects, ResponseObjects
+from mistral_serve import InvalidRequest, SetupError
+from mistral_serve.entrypoints.inferless.translate import Fields
+from tests.inferless.world import ROOT
+from tests.support import pictures
+
+
+def serving(llm):
+    """The app around a model that is already loaded."""
+    model = InferlessPythonModel()
+    model.llm = llm
+    return model
+
+
+def test_the_request_class_and_the_translation_have_the_same_fields_and_defaults():
+    assert RequestObjects().model_dump() == Fields().model_dump()
+
+
+def test_importing_the_app_loads_nothing_that_the_clis_environment_lacks():
+    code = "import sys, app; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+    assert not {"torch", "pydantic_settings", "PIL", "httpx2", "huggingface_hub"} & set(loaded.split())
+
+
+def test_a_replica_starts_from_its_variables_and_finalize_frees_it(miniature, monkeypatch):
+    monkeypatch.setenv("MISTRAL_SERVE_MODEL", str(miniature))
+    before = set(threading.enumerate())
+    model = InferlessPythonModel(kv_cache_tokens=1024)
+    model.finalize()  # as after a start that failed
+
+    model.initialize()
+    response = model.infer(RequestObjects())
+    engine_threads = [thread for thread in set(threading.enumerate()) - before if "engine" in thread.name]
+    llm = weakref.ref(model.llm)
+    model.finalize()
+    model.finalize({"as": "the docs also call it"})
+    gc.collect()
+
+    assert (response.completion_tokens, response.finish_reason) == (100, "length")
+    assert [thread.is_alive() for thread in engine_threads] == [False]
+    assert llm() is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [({"model": "/no/such/folder"}, "model: there is no folder"), ({"quantization": "int8"}, "quantization: ")],
+)
+def test_a_bad_setting_stops_the_start(settings, error):
+    with pytest.raises(SetupError, match=f"^{error}"):
+        InferlessPythonModel(**settings).initialize()
+
+
+@pytest.mark.parametrize(
+    ("picture", "prompt", "expected"),
+    [
+        (pictures.word("HELLO"), "What word is written in the picture?", "hello"),
+        (pictures.circle("blue"), "What colour is the circle?", "blue"),
+    ],
+    ids=["word", "colour"],
+)
+def test_in_nf4_the_demo_model_reads_a_word_and_a_colour(demo_llm, picture, prompt, expected):
+    request = RequestObjects(prompt=prompt, image_urls=pictures.data_url(picture), max_tokens=16)
+
+    response = serving(demo_llm).infer(request)
+
+    assert demo_llm.settings.quantization == "nf4"
+    assert expected in response.generated_text.lower()
+    assert prompt not in response.generated_text
+
+
+def test_the_response_is_the_python_apis_reply(miniature_llm):
+    picture = pictures.noise(90, 60)
+    sampling = {"temperature": 1.2, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.3, "seed": 3, "max_tokens": 8}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [pictures.image_part(picture), "What is it?"]},
+    ]
+    fields = {"prompt": "What is it?", "system_prompt": "Be brief.", "image_urls": pictures.data_url(picture)}
+
+    response = serving(miniature_llm).infer(RequestObjects(**fields, **sampling, do_sample=True))
+
+    reply = miniature_llm.chat(messages, **sampling)
+    assert response == ResponseObjects(
+        generated_text=reply.text,
+        finish_reason="length",
+        prompt_tokens=len(reply.prompt_token_ids),
+        completion_tokens=8,
+    )
+
+
+def test_an_answer_fits_json_schema(miniature_llm):
+    schema = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"], "additionalProperties": False}
+
+    response = serving(miniature_llm).infer(RequestObjects(json_schema=json.dumps(schema)))
+
+    assert (json.loads(response.generated_text), response.finish_reason) == ({"ok": 1}, "stop")
+
+
+BAD = [
+    ({"top_p": 2}, "top_p: "),
+    ({"image_urls": "data:text/plain;base64,aGk="}, r"image_urls\[0\]: "),
+    ({"image_urls": str(ROOT / "examples" / "sign.png")}, r"image_urls\[0\]: .*http"),  # never a local file
+    ({"prompt": "word " * 9000}, "prompt: .*context"),
+    ({"max_tokens": 9000}, "max_tokens: .*ask for fewer$"),
+    ({"json_schema": '{"type": "sandwich"}'}, "json_schema: "),
+]
+
+
+@pytest.mark.parametrize(("fields", "error"), BAD)
+def test_a_lone_bad_request_raises_and_the_next_is_served(miniature_llm, fields, error):
+    model = serving(miniature_llm)
+
+    with pytest.raises(InvalidRequest, match=f"^{error}"):
+        model.infer(RequestObjects(**fields))
+
+    assert model.infer(RequestObjects(max_tokens=2)).completion_tokens == 2
+
+
+def test_in_a_batch_each_gets_what_it_would_get_alone_and_errors_stay_in_place(miniature_llm):
+    model = serving(miniature_llm)
+    good = [RequestObjects(prompt=f"Count to {index}", max_tokens=index + 1) for index in range(len(BAD))]
+    bad = [RequestObjects(**fields) for fields, _ in BAD]
+
+    responses = model.infer([request for pair in zip(good, bad, strict=True) for request in pair])
+
+    assert responses[::2] == [model.infer(request) for request in good]
+    for request, response in zip(bad, responses[1::2], strict=True):
+        with pytest.raises(InvalidRequest) as alone:
+            model.infer(request)
+        assert (response.finish_reason, response.generated_text) == ("error", str(alone.value))
+
+
+def test_a_batch_is_in_the_engine_together(miniature_llm):
+    batch = threading.Thread(target=serving(miniature_llm).infer, args=([RequestObjects(max_tokens=60)] * 4,))
+    most = 0
+
+    batch.start()
+    while batch.is_alive():
+        most = max(most, miniature_llm._stats().running)
+        batch.join(0.002)
+
+    assert most == 4
+
+
+def test_a_batch_of_dicts_is_answered_with_dicts(miniature_llm):
+    model = serving(miniature_llm)
+
+    assert model.infer([{"max_tokens": 2}]) == [model.infer(RequestObjects(max_tokens=2)).model_dump()]

@@ -1,0 +1,150 @@
+"""`mistral-serve deploy` up to where it would start the Inferless CLI. test_platform.py has the rest."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from mistral_serve.entrypoints.cli import main
+from mistral_serve.entrypoints.inferless.client import redact
+from mistral_serve.entrypoints.inferless.deploy import Record
+from mistral_serve.settings import DEFAULT_MODEL
+from tests.inferless.standin import ACCESS_TOKEN
+from tests.inferless.world import ROOT, RUNTIME_FILE, World, read_pyproject
+
+NO_CLI = "`inferless` command is not on PATH"  # the check that follows all others
+APP_FILES = {"app.py", "inferless.yaml", RUNTIME_FILE}
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def run(*flags):
+        status = main(["deploy", "--dry-run", *flags])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("world"))
+    with world.editing() as state:
+        state["hub"] = {DEFAULT_MODEL: {"token": "hf_right"}, "acme/70b": {"parameters": 70 * 10**9}}
+    return world
+
+
+def listed_from(folder):
+    command = [sys.executable, "-m", "mistral_serve", "deploy", "--dry-run"]
+    output = subprocess.run(command, cwd=folder, env={"HOME": folder}, capture_output=True, text=True, check=True)
+    return {line.split()[1] for line in output.stdout.splitlines()[:-2]}
+
+
+def modules_in(folder):
+    return {path.relative_to(folder).as_posix() for path in (folder / "mistral_serve").rglob("*.py")}
+
+
+def test_only_the_app_and_the_packages_modules_are_sent(world):
+    expected = APP_FILES | modules_in(world.clone)
+    for stray in (".env", ".git/config", "mistral_serve/.env", "mistral_serve/.venv/site.py", "notes.py"):
+        (world.clone / stray).parent.mkdir(exist_ok=True)
+        (world.clone / stray).write_text("private")
+
+    assert listed_from(world.clone) == expected
+
+
+def test_an_installed_package_sends_the_same_files(tmp_path):
+    shutil.copytree(ROOT / "mistral_serve", tmp_path / "mistral_serve")
+    expected = APP_FILES | modules_in(tmp_path)
+    for source, target in read_pyproject()["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].items():
+        (tmp_path / target).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / source, tmp_path / target)
+
+    assert listed_from(tmp_path) == expected
+
+
+def test_chosen_settings_go_along_but_not_secrets_or_this_machines(dry_run, monkeypatch):
+    for name, value in {"MAX_IMAGES": "4", "API_KEY": "private", "DEVICE": "cpu", "PREPARED_DIR": "/here"}.items():
+        monkeypatch.setenv(f"MISTRAL_SERVE_{name}", value)
+
+    status, output = dry_run("--hf-token", "private", "--no-prefix-cache", "--batch-size", "8", "--volume", "v")
+
+    assert status == 0
+    assert output.splitlines()[-1].strip() == (
+        f"inferless deploy --runtime {RUNTIME_FILE} --gpu A100 --max-replica 1 --container-concurrency 8 "
+        "--volume v --volume-mount-path /var/nfs-mount/v --env MISTRAL_SERVE_PREFIX_CACHE=False "
+        "--env MISTRAL_SERVE_MAX_IMAGES=4 --env MISTRAL_SERVE_PREPARED_DIR=/var/nfs-mount/v/prepared"
+    )
+
+
+@pytest.mark.parametrize(
+    ("accepted", "refused", "error"),
+    [
+        ("--gpu a10", "--gpu t4", "the T4 has 16 GB"),
+        ("--quantization none", "--quantization none --gpu A10", "Choose A100."),
+        ("--quantization none", "--quantization none --dtype float32", "No GPU of the platform"),
+        ("--batch-size 1", "--batch-size 0", "--batch-size: must be at least 1"),
+        ("--max-replicas 1", "--max-replicas 0", "--max-replicas: must be at least 1"),
+        (f"--name {'a' * 32}", f"--name {'a' * 33}", "--name: must be 1 to 32"),
+        ("--volume a_b", "--volume ../b", "--volume: must be"),
+        ("--model /var/nfs-mount/v/m --volume v", "--model /var/nfs-mount/v/m", "only code is uploaded"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_once(dry_run, accepted, refused, error):
+    assert dry_run(*accepted.split())[0] == 0
+    status, output = dry_run(*refused.split())
+    assert status == 1
+    assert error in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ("--secret s", "set HF_TOKEN to a read token"),
+        ("--secret s --hf-token hf_wrong", "set HF_TOKEN to a read token"),
+        ("--hf-token hf_right", "pass that secret's name as --secret"),
+        ("--secret s --hf-token hf_right", NO_CLI),
+        ("--model acme/misspelt", "gated, private or misspelt"),
+        ("--model acme/70b --gpu A10", "needs about 47 GB"),
+        ("--model acme/70b", NO_CLI),
+    ],
+)
+def test_the_hub_is_asked_about_the_token_and_the_size(world, flags, error):
+    result = world.deploy(*flags.split())
+
+    assert result.returncode == 1
+    assert error in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (
+            {"format_version": 1, "model_import_id": "i-7", "options": [], "variables": [], "runtime_sha256": ""},
+            "update mine (i-7)",
+        ),
+        ({"format_version": 2}, "has format version 2; upgrade mistral-serve"),
+        ([], "cannot be read; delete it"),
+    ],
+)
+def test_the_record_of_an_earlier_deploy_is_read_or_refused(dry_run, content, said):
+    Record.path("mine").parent.mkdir(parents=True)
+    Record.path("mine").write_text(json.dumps(content))
+
+    assert said in dry_run("--name", "mine")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        (f"token = '{ACCESS_TOKEN[:80]}'+120", "token = '[token]'+120"),
+        ("Authorization: Bearer opaque", "Authorization: Bearer [token]"),
+        ("Command 'INFERLESS_ACCESS_TOKEN=opaque python3'", "Command 'INFERLESS_ACCESS_TOKEN=[token] python3'"),
+    ],
+)
+def test_the_access_token_is_hidden(line, shown):
+    assert redact(line) == shown
