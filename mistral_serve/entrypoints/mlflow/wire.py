@@ -11,11 +11,12 @@ from mistral_serve.schemas import ChatRequest, Integer, parse_json
 from mistral_serve.settings import Settings
 
 FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")
-# MLflow's params are scalars and flat lists, so the other fields come only as columns.
-PARAMS = (
-    "max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty",
-    "seed", "stop", "ignore_eos",
-)  # fmt: skip
+# With their types in MLflow. Its params are scalars and flat lists, so the other fields come only as columns.
+PARAMS = {
+    "max_tokens": "long", "temperature": "double", "top_p": "double", "top_k": "long", "repetition_penalty": "double",
+    "presence_penalty": "double", "frequency_penalty": "double", "seed": "long", "stop": "string",
+    "ignore_eos": "boolean",
+}  # fmt: skip
 
 Row = Mapping[str, Any]
 
@@ -41,7 +42,7 @@ def table_requests(body: Any, settings: Settings) -> list[ChatRequest]:
     params = {name: params[name] for name in PARAMS if not is_gap(params.get(name))}
 
     requests = []
-    rows = (row for record in _records(given[0], body[given[0]]) for row in _spread(record))
+    rows = (row for record in _records(given[0], body[given[0]]) for row in spread(record))
     for index, row in enumerate(rows):
         # A table has other columns too, such as an id. MLflow drops those, so we do.
         columns = {name: row[name] for name in ChatRequest.model_fields if not is_gap(row.get(name))}
@@ -64,6 +65,22 @@ def is_gap(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def spread(record: Row) -> Iterator[Row]:
+    """MLflow makes one record of a dict of columns. Read it as pandas would: a list is a column, a scalar is shared."""
+    conversations = record.get("messages")
+    if not conversations or not _is_list_of(list, conversations):
+        yield record
+        return
+    columns = {name: record[name] for name in ChatRequest.model_fields if isinstance(record.get(name), list)}
+    for name, column in columns.items():
+        if len(column) != len(conversations):
+            raise InvalidRequest(
+                name, f"has {len(column)} values for {len(conversations)} conversations; give one for each"
+            )
+    for index in range(len(conversations)):
+        yield {**record, **{name: column[index] for name, column in columns.items()}}
+
+
 def _records(form: str, table: Any) -> list[Row]:
     if form == "dataframe_split":
         columns, data = (table.get("columns"), table.get("data")) if isinstance(table, Mapping) else (None, None)
@@ -78,22 +95,6 @@ def _records(form: str, table: Any) -> list[Row]:
     if not _is_list_of(Mapping, table):
         raise InvalidRequest(form, 'must be a list of rows, such as [{"messages": [...]}]')
     return table
-
-
-def _spread(record: Row) -> Iterator[Row]:
-    """MLflow makes one record of a dict of columns. Read it as pandas would: a list is a column, a scalar is shared."""
-    conversations = record.get("messages")
-    if not conversations or not _is_list_of(list, conversations):
-        yield record
-        return
-    columns = {name: record[name] for name in ChatRequest.model_fields if isinstance(record.get(name), list)}
-    for name, column in columns.items():
-        if len(column) != len(conversations):
-            raise InvalidRequest(
-                name, f"has {len(column)} values for {len(conversations)} conversations; give one for each"
-            )
-    for index in range(len(conversations)):
-        yield {**record, **{name: column[index] for name, column in columns.items()}}
 
 
 def _request(fields: dict[str, Any], settings: Settings) -> ChatRequest:

@@ -1,0 +1,83 @@
+"""`mistral-serve mlflow log` and `mistral-serve mlflow deploy`."""
+
+import argparse
+import contextlib
+import re
+import sys
+from datetime import timedelta
+from typing import Any
+
+from mistral_serve.entrypoints.cli.options import add_settings, read_settings, require_extra
+from mistral_serve.entrypoints.mlflow import log_mlflow_model
+from mistral_serve.entrypoints.mlflow.names import check_endpoint_name, split_model_uri
+from mistral_serve.settings import WEIGHTS
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("mlflow", help="log the model to MLflow, and serve it on Databricks")
+    steps = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    log = steps.add_parser(
+        "log",
+        help="log and register the model, and print its URI",
+        description="Log the model and print its URI. This needs no GPU. MLflow's own variables say where to: "
+        "MLFLOW_TRACKING_URI, MLFLOW_EXPERIMENT_NAME, and MLFLOW_REGISTRY_URI (databricks-uc for Unity Catalog).",
+    )
+    log.add_argument("--chat", action="store_true", help="log the llm/v1/chat variant in place of the table model")
+    log.add_argument("--no-weights", action="store_true", help="store only the hub id and revision")
+    log.add_argument("--register", metavar="NAME", help="register it; in Unity Catalog as catalog.schema.model")
+    log.add_argument("--entrypoint", action="store_true", help="with --chat: have Databricks run our own server")
+    add_settings(log, WEIGHTS)
+    log.set_defaults(run=run_log)
+
+    deploy = steps.add_parser(
+        "deploy",
+        help="create or update a Databricks serving endpoint",
+        description="Serve a model from Unity Catalog, wait until it is ready, and print the calls that query it. "
+        "It logs in as the Databricks SDK does, such as by DATABRICKS_HOST and DATABRICKS_TOKEN.",
+    )
+    deploy.add_argument("uri", metavar="MODEL_URI", help="as `log` printed it: models:/catalog.schema.model/1")
+    deploy.add_argument("--endpoint", metavar="NAME", help="default: the last part of the model's name")
+    deploy.add_argument(
+        "--workload-type", default="GPU_LARGE", type=str.upper, metavar="TYPE", help="default: GPU_LARGE, an A100"
+    )
+    deploy.add_argument(
+        "--scale-to-zero", action=argparse.BooleanOptionalAction, default=True, help="stop when idle (the default)"
+    )
+    deploy.add_argument(
+        "--env", action="append", default=[], type=_variable, metavar="NAME=VALUE", help="a variable for the endpoint"
+    )
+    deploy.add_argument("--timeout", default="90", type=_minutes, metavar="MINUTES", help="default: 90")
+    deploy.set_defaults(run=run_deploy)
+
+
+def run_log(args: argparse.Namespace) -> None:
+    options = {"chat": args.chat, "weights": not args.no_weights, "entrypoint": args.entrypoint}
+    with contextlib.redirect_stdout(sys.stderr):  # stdout has the URI alone, for $(...)
+        uri = log_mlflow_model(read_settings(args), register=args.register, **options)
+    print(uri)
+
+
+def run_deploy(args: argparse.Namespace) -> None:
+    model, version = split_model_uri(args.uri)
+    endpoint = model.rpartition(".")[2] if args.endpoint is None else args.endpoint
+    check_endpoint_name(endpoint)
+    require_extra("mlflow")
+    from mistral_serve.entrypoints.mlflow.deploy import deploy, served_entity
+
+    entity = served_entity(model, version, args.workload_type, args.scale_to_zero, dict(args.env))
+    print(deploy(endpoint, entity, args.timeout))
+
+
+def _variable(text: str) -> tuple[str, str]:
+    if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", text):
+        raise argparse.ArgumentTypeError("must be NAME=VALUE")  # without the text, which may be a secret
+    name, _, value = text.partition("=")
+    return name, value
+
+
+def _minutes(text: str) -> timedelta:
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) > 0:
+            return timedelta(minutes=float(text))
+    raise argparse.ArgumentTypeError("must be a number of minutes above 0")

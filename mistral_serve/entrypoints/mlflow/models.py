@@ -1,0 +1,146 @@
+"""The two pyfunc models. They are two because inside `predict` a chat request looks just like a table of one row."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import pandas as pd
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.pyfunc import PythonModel, PythonModelContext
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types.llm import CHAT_MODEL_OUTPUT_SCHEMA
+from mlflow.types.schema import AnyType, Array
+
+from mistral_serve.entrypoints import openai
+from mistral_serve.entrypoints.mlflow import stored, wire
+from mistral_serve.entrypoints.mlflow.telemetry import turn_off_telemetry
+from mistral_serve.errors import InvalidRequest, MistralServeError
+from mistral_serve.generation import Generation
+from mistral_serve.llm import LLM
+from mistral_serve.schemas import ChatRequest, parse_json
+
+Params = Mapping[str, Any] | None
+
+
+class _Model(PythonModel):
+    def load_context(self, context: PythonModelContext) -> None:
+        turn_off_telemetry()
+        self.llm = LLM(stored.read_settings(context.model_config, context.artifacts))
+        self.llm.model_name = context.model_config["model"]  # not the folder that MLflow unpacked it to
+
+    def _records(self, table: Any) -> list[dict[str, Any]]:
+        """The rows as JSON would bring them, under the same limits."""
+        records = table.to_dict("records") if isinstance(table, pd.DataFrame) else [table]
+        text = json.dumps(records, default=_plain, ensure_ascii=False)
+        return parse_json(text, "request", self.llm.settings.max_json_depth)
+
+
+class TableModel(_Model):
+    """One conversation a row, and one string for each."""
+
+    @staticmethod
+    def signature() -> ModelSignature:
+        params = [_param(name, wire.RowRequest.model_fields[name].default) for name in wire.PARAMS]
+        return ModelSignature(_columns(*ChatRequest.model_fields), Schema([ColSpec("string")]), ParamSchema(params))
+
+    def predict(self, model_input: pd.DataFrame, params: Params = None) -> list[str]:
+        # MLflow fills in the params that were left out, and a max_tokens nobody asked for must not fail a long row.
+        defaults = wire.RowRequest.model_fields
+        given = {name: value for name, value in (params or {}).items() if value != defaults[name].default}
+        with _mlflow_errors():
+            body = {"dataframe_records": self._records(model_input), "params": given}
+            texts = []
+            for index, reply in enumerate(self.llm._complete_all(wire.table_requests(body, self.llm.settings))):
+                if isinstance(reply, MistralServeError):
+                    raise wire.in_row(index, reply) if isinstance(reply, InvalidRequest) else reply
+                texts.append(reply.text)
+            return texts
+
+
+class ChatModel(_Model):
+    """OpenAI's chat format, which MLflow calls llm/v1/chat."""
+
+    @staticmethod
+    def signature() -> ModelSignature:
+        # The options that we refuse are declared too, or MLflow would drop them and the answer would ignore them.
+        envelope = ("model", "n", "stream", "stream_options", *openai.ALIASES, *openai.UNSUPPORTED)
+        params = ParamSchema([_param(name, None) for name in ("max_tokens", "temperature", "top_p")])
+        return ModelSignature(_columns(*ChatRequest.model_fields, *envelope), CHAT_MODEL_OUTPUT_SCHEMA, params)
+
+    def predict(self, model_input: pd.DataFrame, params: Params = None) -> dict[str, Any]:
+        with _mlflow_errors():
+            request = self._parse(model_input, params)
+            if request.stream:
+                raise InvalidRequest(
+                    "stream",
+                    "`predict` and MLflow's server cannot stream; use `predict_stream` or `mistral-serve serve`",
+                )
+            with self._choices(request) as generations:
+                return openai.completion(self.llm.model_name, [generation.result() for generation in generations])
+
+    def predict_stream(self, model_input: Mapping[str, Any], params: Params = None) -> Iterator[dict[str, Any]]:
+        with _mlflow_errors():
+            request = self._parse(model_input, params)
+            chunks = openai.ChunkBuilder(self.llm.model_name, request.include_usage)
+            with self._choices(request) as generations:
+                for index, generation in enumerate(generations):
+                    yield from chunks.opening(index)
+                    for delta in generation:
+                        yield from chunks.of_delta(delta, index)
+                yield from chunks.closing([generation.result() for generation in generations])
+
+    def _parse(self, model_input: Any, params: Params) -> openai.OpenAIRequest:
+        rows = [row for record in self._records(model_input) for row in wire.spread(record)]
+        if len(rows) != 1:
+            raise InvalidRequest(
+                "messages", f"a chat model takes one conversation, not {len(rows)}; for tables, log it without --chat"
+            )
+        given = {name: value for name, value in rows[0].items() if not wire.is_gap(value)}
+        return openai.parse_request({**(params or {}), **given}, self.llm.settings)
+
+    @contextmanager
+    def _choices(self, request: openai.OpenAIRequest) -> Iterator[list[Generation]]:
+        """Start every choice, so that they share batches, and cancel those that the reader walks away from."""
+        with ExitStack() as cleanup:
+            generations = []
+            for choice in range(request.n):
+                # With one seed for all, the choices would be the same.
+                seed = None if request.chat.seed is None else request.chat.seed + choice
+                try:
+                    generations.append(self.llm.submit(request.chat.model_copy(update={"seed": seed})))
+                except InvalidRequest as error:
+                    raise request.rename_error(error) from None
+                cleanup.callback(generations[-1].cancel)
+            yield generations
+
+
+def _columns(*names: str) -> Schema:
+    # A typed column fails on a null, and a bare AnyType would split one conversation into rows. So MLflow only
+    # passes these through, and the request's own validation judges them.
+    options = [ColSpec(AnyType(), name, required=False) for name in names if name != "messages"]
+    return Schema([ColSpec(Array(AnyType()), "messages"), *options])
+
+
+def _param(name: str, default: Any) -> ParamSpec:
+    return ParamSpec(name, wire.PARAMS[name], default, shape=(-1,) if isinstance(default, list) else None)
+
+
+def _plain(value: Any) -> Any:
+    if value is pd.NA:
+        return None
+    if hasattr(value, "tolist"):  # Parquet and MLflow's `inputs` bring NumPy's arrays and numbers, at any depth
+        return value.tolist()
+    raise InvalidRequest("request", f"holds a value of type {type(value).__name__}, which has no form in JSON")
+
+
+@contextmanager
+def _mlflow_errors() -> Iterator[None]:
+    """MLflow's server gives 400 and 500 for these two, and for any other exception a vague 400 with a traceback."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise MlflowException.invalid_parameter_value(str(error)) from None
+    except MistralServeError as error:
+        raise MlflowException(str(error)) from error

@@ -1,0 +1,48 @@
+"""What a logged model remembers, as its `model_config`: which model it is, and nothing of the logging machine."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mistral_serve.checkpoint import Checkpoint
+from mistral_serve.errors import SetupError, first_problem
+from mistral_serve.settings import Settings
+
+# The format is the keys below, the artifact's name, and the two classes in `models` that a logged model imports.
+FORMAT_VERSION = 1
+WEIGHTS = "weights"
+
+
+def describe(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": checkpoint.name if checkpoint.revision else checkpoint.folder.name,
+        "revision": checkpoint.revision,
+        "quantization": settings.quantization,
+        "dtype": settings.dtype,
+    }
+
+
+def pinned_settings(config: Mapping[str, Any], weights: str | Path | None) -> dict[str, str]:
+    """The settings that the logged model decides. The place where it is served decides the rest."""
+    pinned = {"model": str(weights)} if weights else {"model": config["model"], "revision": config["revision"]}
+    pinned["quantization"] = config["quantization"]
+    if config["dtype"] != "auto":
+        pinned["dtype"] = config["dtype"]
+    return pinned
+
+
+def read_settings(config: Mapping[str, Any], artifacts: Mapping[str, str]) -> Settings:
+    # A logged model carries its own code, but a process that has imported another release of it keeps that one.
+    if config.get("format_version") != FORMAT_VERSION:
+        raise SetupError(
+            f"this logged model has format version {config.get('format_version')}, and this mistral-serve reads "
+            f"version {FORMAT_VERSION}. Upgrade mistral-serve, or load the model in a process that has not imported it."
+        )
+    pinned: dict[str, Any] = pinned_settings(config, artifacts.get(WEIGHTS))
+    try:
+        return Settings(**pinned)
+    except ValidationError as error:
+        raise SetupError(": ".join(first_problem(error))) from None
