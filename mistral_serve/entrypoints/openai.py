@@ -41,6 +41,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
+    "moderation": (),
     "reasoning_effort": ("none",),
     "repeat_penalty": (1,),
     "safe_prompt": (False,),

@@ -1,0 +1,87 @@
+"""Prometheus metrics. Where vLLM has the same one, only the prefix differs, so its dashboards are easy to adapt."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from mistral_serve.generation import Generation
+from mistral_serve.schemas import Reply
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
+
+PREFIX = "mistral_serve:"
+SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+
+
+class Metrics:
+    def __init__(self, llm: "LLM") -> None:
+        self._llm = llm
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+        def metric(kind: type, name: str, meaning: str, **options: Any) -> Any:
+            return kind(PREFIX + name, meaning, ["model_name"], registry=self.registry, **options).labels(
+                llm.model_name
+            )
+
+        def counter_by(label: str, name: str, meaning: str) -> Counter:
+            return Counter(PREFIX + name, meaning, ["model_name", label], registry=self.registry)
+
+        self._requests = counter_by("status", "http_requests_total", "Requests to any route; 499 is a hang-up.")
+        self._endings = counter_by("finished_reason", "request_success_total", "Answers that ended, by the reason.")
+        self._rejections = metric(Counter, "admission_rejections_total", "Requests refused with 429.")
+        self._prompt_tokens = metric(Counter, "prompt_tokens_total", "Prompt tokens, the cached ones too.")
+        self._cached_tokens = metric(Counter, "prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
+        self._generated_tokens = metric(Counter, "generation_tokens_total", "Tokens generated.")
+        self._queue_time = metric(Histogram, "request_queue_time_seconds", "Wait for a batch.", buckets=SECONDS)
+        self._first_token = metric(Histogram, "time_to_first_token_seconds", "Fetching included.", buckets=SECONDS)
+        self._next_token = metric(Histogram, "inter_token_latency_seconds", "Gap between tokens.", buckets=SECONDS)
+        self._latency = metric(Histogram, "e2e_request_latency_seconds", "Time to the last token.", buckets=SECONDS)
+        self._prompt_length = metric(Histogram, "request_prompt_tokens", "Tokens in a prompt.", buckets=TOKENS)
+        self._reply_length = metric(Histogram, "request_generation_tokens", "Tokens in an answer.", buckets=TOKENS)
+
+    def count_request(self, status: int | None) -> None:
+        self._requests.labels(self._llm.model_name, status).inc()
+        if status == 429:
+            self._rejections.inc()
+
+    def count_token(self, generation: Generation, position: int, began: float) -> None:
+        # By the engine's own times, which a busy event loop does not skew.
+        times, sequence = generation._token_times, generation._sequence
+        self._generated_tokens.inc()
+        if position:
+            self._next_token.observe(times[position] - times[position - 1])
+        else:
+            self._first_token.observe(times[0] - began)
+            self._queue_time.observe(sequence.admitted_at - sequence.arrived_at)
+            self._prompt_tokens.inc(sequence.prompt_length)
+            self._cached_tokens.inc(sequence.reused)
+
+    def count_reply(self, reply: Reply, began: float) -> None:
+        self._latency.observe(time.monotonic() - began)
+        self._prompt_length.observe(len(reply.prompt_token_ids))
+        self._reply_length.observe(len(reply.token_ids))
+
+    def count_ending(self, reason: str) -> None:
+        self._endings.labels(self._llm.model_name, reason).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        """The engine's state, which the registry asks for at each scrape."""
+        stats, gauge, counter = self._llm._stats(), GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Answers in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Answers in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", stats.blocks_used / stats.blocks_total),
+            (gauge, "cuda_graphs", "CUDA graphs that decode steps replay; 0 if there are none.", stats.cuda_graphs),
+            (gauge, "triton_attention", "1 if attention runs in the Triton kernel.", stats.attention == "triton"),
+            (counter, "num_preemptions_total", "Answers sent back to the queue by a full cache.", stats.preemptions),
+        ):
+            family = kind(PREFIX + name, meaning, labels=["model_name"])
+            family.add_metric([self._llm.model_name], value)
+            yield family

@@ -1,0 +1,72 @@
+"""From a port to a running uvicorn, in steps, so that a bad port or certificate is found before the model loads."""
+
+import ipaddress
+import logging
+import socket
+import ssl
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from mistral_serve.entrypoints.http.app import create_app
+from mistral_serve.errors import SetupError
+from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
+
+log = logging.getLogger(__name__)
+
+Tls = tuple[Path, Path | None]  # a certificate, and its key unless that is in the same file
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Take the port, but don't listen yet: until the model is ready, a probe is refused and not left hanging."""
+    # With IPPROTO_TCP spelt out, or asyncio leaves Nagle's algorithm on, which delays small writes by 40 ms.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise SetupError(f"cannot listen on {host} port {port} ({error}); choose another --host or --port") from None
+    return listener
+
+
+def check_tls(tls: Tls) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*tls, password="")
+    except OSError as error:
+        raise SetupError(
+            f"cannot load --tls-certificate and --tls-key ({error}); they must be a matching pair of PEM files, "
+            "with no passphrase"
+        ) from None
+
+
+def check_key(settings: Settings, address: str) -> None:
+    if settings.api_key is None:
+        if not ipaddress.ip_address(address).is_loopback:
+            log.warning("warning: anyone who can reach %s can use the model; set MISTRAL_SERVE_API_KEY", address)
+    elif not settings.api_key.get_secret_value().strip():  # as from --api-key "$UNSET"
+        raise SetupError("api_key: it is blank; give a key, or leave the setting out")
+
+
+def url_of(listener: socket.socket, tls: Tls | None = None) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"{'https' if tls else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
+
+
+def create_server(llm: "LLM", tls: Tls | None = None) -> uvicorn.Server:
+    certificate, key = tls or (None, None)
+    config = uvicorn.Config(
+        create_app(llm),
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        timeout_graceful_shutdown=llm.settings.drain_seconds,
+        timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that none uses a closed one
+        ws="none",
+        log_config=None,
+        access_log=False,  # the gate writes its own line
+    )
+    return uvicorn.Server(config)
