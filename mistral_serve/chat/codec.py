@@ -11,12 +11,13 @@ import numpy as np
 from mistral_serve.chat.encoder import Draft, load_encoder
 from mistral_serve.chat.grammar import reply_grammar
 from mistral_serve.chat.images import DECODING, decode_image, image_size
+from mistral_serve.chat.json_schema import schema_text
 from mistral_serve.chat.messages import Picture, to_turns
 from mistral_serve.chat.reply import ReplyReader
 from mistral_serve.chat.tools import TEXT_MARKER, callable_tools, tools_as_text
 from mistral_serve.chat.vision import Vision
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.schemas import ChatRequest, Tool, parse_json
 from mistral_serve.settings import Settings
 from mistral_serve.tokens import Grammar, Prompt, PromptImage
 
@@ -32,8 +33,8 @@ class Codec:
     def encode(self, request: ChatRequest, images: Mapping[str, bytes], context_length: int) -> Prompt:
         """The prompt, which leaves room for a token at least. `images` has the bytes of each image URL."""
         native_tools = self._encoder.tool_calls_id is not None
-        offered = request.tools if native_tools else callable_tools(request).values()
-        tools = [{"type": "function", "function": tool.model_dump()} for tool in offered]
+        offered = dict(enumerate(request.tools)) if native_tools else callable_tools(request)
+        tools = [self._describe(tool, index) for index, tool in offered.items()]
         self._refuse_if_far_too_long(request, tools, context_length)
 
         turns = to_turns(request.messages, self._settings.max_json_depth)
@@ -55,6 +56,13 @@ class Codec:
         stop = request.stop if request.json_schema is None else []
         marker = self._calls_marker if callable_tools(request) else None
         return ReplyReader(self.vocabulary, stop, marker, self._encoder.leading_space)
+
+    def _describe(self, tool: Tool, index: int) -> dict[str, Any]:
+        # By way of JSON text, which a Python caller's dictionary may not be.
+        field, max_depth = f"tools[{index}].parameters", self._settings.max_json_depth
+        parameters = parse_json(schema_text(tool.parameters, field, max_depth), field)
+        function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+        return {"type": "function", "function": function}
 
     def _refuse_if_far_too_long(self, request: ChatRequest, tools: list[dict[str, Any]], context_length: int) -> None:
         """Tokenizing a huge prompt takes seconds and gigabytes, only to find what its length already says."""

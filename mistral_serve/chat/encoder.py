@@ -11,6 +11,11 @@ from mistral_serve.chat.vision import Vision
 from mistral_serve.errors import SetupError
 from mistral_serve.tokens import Vocabulary
 
+NO_TEMPLATE = (
+    "It has no chat template, so it is probably a base model, which continues text and cannot chat. Use its Instruct "
+    "or Chat variant. If it was tuned for chat, save the template that it was tuned with as chat_template.jinja."
+)
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -58,9 +63,22 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return config
 
 
-def configured_stop_ids(folder: Path) -> set[int]:
-    """The tokens on which transformers' `generate` stops."""
+def find_template(folder: Path) -> str:
+    """The chat template, from wherever this or an earlier version of transformers saved it. Empty if there is none."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        template = read_config(folder, name).get("chat_template")
+        if isinstance(template, list):
+            template = {entry.get("name"): entry.get("template") for entry in template}
+        if template := template.get("default") if isinstance(template, dict) else template:
+            return template
+    return ""
+
+
+def stop_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+    """The tokens on which transformers' `generate` stops or, where the configs name none, the tokenizer's."""
     config = read_config(folder, "config.json")
     sources = (read_config(folder, "generation_config.json"), config, config.get("text_config") or {})
-    ids = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
-    return set(ids) if isinstance(ids, list) else {ids}
+    ids = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), tokenizer_eos)
+    return frozenset(id_ for id_ in (ids if isinstance(ids, list) else [ids]) if isinstance(id_, int) and id_ >= 0)

@@ -1,9 +1,198 @@
-"""A caller's JSON Schema, made ready for llguidance or refused."""
+"""A caller's JSON Schema, made ready for llguidance or refused with the keyword's name.
+
+llguidance refuses most of what it cannot enforce. Here are the cases where it would let an invalid value through, or
+refuse what does no harm. A rewrite may only narrow a schema, so that what fits the result fits the original.
+"""
 
 import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
+
+from llguidance import LLMatcher
+
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.schemas import check_depth, parse_json
+
+Schema = dict[str, Any]
+
+_LAYOUT = {
+    # One line with single spaces, so that a reply cannot spend its tokens on white space.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # No \u: with it a key has two spellings, and a second "\u0061" could overwrite "a" with any value.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+_EXACT = 2**53 - 1  # llguidance holds numbers as doubles
+
+_HOLD_SCHEMAS = ("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
+_HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
+_NEUTRAL = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # zod writes the second for each record
+
+# The standard's formats, and Pydantic's for UUIDs. Any other, such as "password", is a note for people.
+_FORMATS = (
+    r"date|time|date-time|duration|(idn-)?(email|hostname)|ipv[46]|[ui]ri(-reference)?|uri-template|uuid\d?|regex"
+    r"|(relative-)?json-pointer"
+)
+# llguidance takes 29 February in any year, year 0 and second 60, and parsers of dates do not.
+_LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
+_DATE = rf"([1-9]\d{{3}}-((0[^2]|1.)-..|02-([01].|2[0-8]))|{_LEAP_YEAR}-02-29)"
+_CALENDAR = {"date": f"^{_DATE}$", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}T..:..:[0-5]"}
+
+# Words of llguidance's errors that do not name their keyword.
+_BLAME = {
+    "regex for|minimum \\(": "`minimum` and `maximum`",
+    "patternProperty": "`patternProperties`",
+    "(?<!format: )regex": "`pattern`",
+    "Pointer|Resource|[Aa]nchor|circular": "`$ref`",
+    "multiple of": "`multipleOf`",
+    "anyOf is empty": "`enum` or `anyOf`",
+}
+
+# With a smaller stack than any of our threads has, 1 GiB of memory and 10 seconds.
+_TRIAL = """
+import sys
+sys.path[:] = sys.argv[1:]
+import contextlib, threading
+from llguidance import LLMatcher
+with contextlib.suppress(ImportError, ValueError):  # not every system has each limit
+    from resource import RLIMIT_AS, RLIMIT_CORE, RLIMIT_CPU, setrlimit
+    for kind, limit in (RLIMIT_CORE, 0), (RLIMIT_CPU, 10), (RLIMIT_AS, 1 << 30):
+        setrlimit(kind, (limit, limit))
+threading.stack_size(2 << 20)
+thread = threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()])
+thread.start()
+thread.join()
+"""
 
 
-def enforceable(schema: dict[str, Any], field: str, max_depth: int, arguments: bool = False) -> str:
-    layout = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    return json.dumps({**({"type": "object"} if arguments else {}), **schema, "x-guidance": layout})
+def schema_text(schema: Schema, field: str, max_depth: int) -> str:
+    check_depth(schema, field, max_depth)
+    try:
+        return json.dumps(schema, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(field, f"not JSON: {error}") from None
+
+
+def enforceable(text: str, field: str) -> str:
+    """From a schema's JSON text to the text for llguidance's `%json`."""
+    root = parse_json(text, field)
+    root.pop("$schema", None)  # llguidance would look for a dialect that it doesn't know
+    nodes = list(_subschemas(root))
+    # Where schemas are combined, a property that one leaves out may be another's.
+    close = not any(map(_combines, nodes))
+    for node in nodes:
+        if cause := _unenforceable(node):
+            raise InvalidRequest(field, f"cannot be enforced: {cause}")
+        _narrow(node, close)
+    text = json.dumps(root | {"x-guidance": _LAYOUT})
+    grammar = f"start: %json {text}"
+    if (len(text) > 10_000 or text.count('"$ref"') > 8) and not _survives_trial(grammar):
+        raise InvalidRequest(
+            field, "cannot be enforced: it is too complex to compile; use fewer `properties` or `$ref`"
+        )
+    failed, errors = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        raise InvalidRequest(field, f"cannot be enforced: {_explain(errors[0])}")
+    return text
+
+
+def _survives_trial(grammar: str) -> bool:
+    """A long chain of `$ref` overflows llguidance's stack, and a branching one fills the memory. Either would end this
+    process, so a schema that is large enough for that is compiled in another one first.
+    """
+    trial = subprocess.run([sys.executable, "-c", _TRIAL, *sys.path], input=grammar.encode(), capture_output=True)
+    return trial.returncode == 0
+
+
+def _subschemas(root: Schema) -> Iterator[Schema]:
+    seen, stack = set(), [root]
+    while stack:
+        node: Any = stack.pop()
+        if isinstance(node, list):
+            stack += node
+        elif isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            stack += [node[key] for key in _HOLD_SCHEMAS if key in node]
+            for key in _HOLD_NAMED_SCHEMAS:
+                stack += node[key].values() if isinstance(node.get(key), dict) else []
+            if str(node.get("$ref")).startswith("#/"):  # it may point anywhere, such as #/components/schemas
+                target: Any = root
+                for step in unquote(node["$ref"]).split("/")[1:]:
+                    target = (
+                        target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+                    )
+                stack.append(target)
+
+
+def _combines(node: Schema) -> bool:
+    sources = ("properties" in node or "required" in node) + ("$ref" in node) + ("anyOf" in node)
+    return "oneOf" in node or sources + len(_list(node, "allOf")) > 1
+
+
+def _unenforceable(node: Schema) -> str | None:
+    if not str(node.get("$ref", "#")).startswith("#"):
+        return f"`$ref` leads outside the schema, to {node['$ref']!s:.100}, and nothing is fetched; put it in `$defs`"
+    if _number(node, "minProperties") > max(1, len(_list(node, "required"))):
+        return "`minProperties` could be met by repeating a key; list the keys in `required`"
+    if _number(node, "multipleOf") * 1024 % 1:
+        return f"`multipleOf` {node['multipleOf']} has no exact binary form, so validators reject true multiples of it"
+    for key in ("const", "enum"):
+        if key in node and _has_huge_integer(node[key]):
+            return f"`{key}` has an integer beyond ±{_EXACT}; use a string"
+    for key, sign in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
+        if _number(node, key) * sign > _EXACT:
+            return f"`{key}` allows only numbers beyond ±{_EXACT}; use a string"
+    return None
+
+
+def _narrow(node: Schema, close: bool) -> None:
+    for key, neutral in _NEUTRAL.items():
+        if node.get(key) == neutral:
+            del node[key]
+    if "format" in node and not re.fullmatch(_FORMATS, str(node["format"])):
+        del node["format"]
+    if node.get("format") in _CALENDAR:
+        node.setdefault("pattern", _CALENDAR[node["format"]])
+
+    for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
+        if abs(bound := _number(node, key)) > _EXACT:  # as in the range of an int64
+            node[key] = _EXACT if bound > 0 else -_EXACT
+        elif bound and key.startswith("exclusive") and node.get("type") != "integer":
+            # 0.99999999999999999999 is below 1 until it is parsed.
+            node[key] = bound + abs(bound) * (1e-13 if key == "exclusiveMinimum" else -1e-13)
+
+    # Few schemas say `additionalProperties: false`, and nobody who lists fields wants the model to invent more.
+    listed = node.get("properties")
+    if close and listed and isinstance(listed, dict) and not {"patternProperties", "minProperties"} & node.keys():
+        node.setdefault("additionalProperties", any(str(name) not in listed for name in _list(node, "required")))
+
+
+def _has_huge_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT
+
+
+def _explain(error: str) -> str:
+    cause = re.split(r"\n +\d+ \| ", error)[0].rpartition("JSON schema: ")[2]  # without the grammar's own text
+    if cause.startswith("oneOf"):
+        return "`oneOf` has branches that may overlap; use `anyOf`"
+    keyword = next((f"{keyword}: " for word, keyword in _BLAME.items() if re.search(word, cause)), "")
+    return keyword + " ".join(cause.replace("Unimplemented keys", "unsupported keywords").split())[:300]
+
+
+# A keyword of the wrong type is left for llguidance to refuse.
+
+
+def _number(node: Schema, key: str) -> float:
+    return node[key] if type(node.get(key)) in (int, float) else 0
+
+
+def _list(node: Schema, key: str) -> list[Any]:
+    return node[key] if isinstance(node.get(key), list) else []

@@ -5,12 +5,13 @@ Turns are merged or moved, and empty ones skipped, but no text or picture is los
 
 import hashlib
 import re
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.schemas import Message, ToolCall, parse_json
+from mistral_serve.schemas import Message, parse_json
 
 NO_RESULT = "(no result)"
 IMAGE_RESULT = "(see the image that follows)"
@@ -44,11 +45,11 @@ def to_turns(messages: list[Message], max_json_depth: int) -> list[Turn]:
     """Order a conversation by Mistral's rules. It has a user turn, and each call is followed by its result."""
     opening: list[Turn] = []  # system turns that stood where Mistral allows none
     turns: list[Turn] = []
-    waiting: list[tuple[str, Call]] = []  # calls with no result yet, by the caller's ids
+    waiting: dict[str, deque[Call]] = {}  # calls with no result yet, by the caller's ids
     displaced: list[str | Picture] = []  # what only a user turn can hold, until there is a place for one
 
     def end_exchange() -> None:
-        turns.extend(Turn("tool", [NO_RESULT], [call]) for _, call in waiting)
+        turns.extend(Turn("tool", [NO_RESULT], [call]) for calls in waiting.values() for call in calls)
         waiting.clear()
         if displaced:
             turns.append(Turn("user", displaced.copy()))
@@ -74,12 +75,13 @@ def to_turns(messages: list[Message], max_json_depth: int) -> list[Turn]:
             if texts or message.tool_calls:
                 if previous != "assistant":
                     end_exchange()
-                calls = [
-                    _read_call(call, f"messages[{index}].tool_calls[{n}]", max_json_depth, len(waiting) + n)
-                    for n, call in enumerate(message.tool_calls)
-                ]
-                waiting += [(given.id, call) for given, call in zip(message.tool_calls, calls, strict=True)]
-                turns.append(Turn("assistant", texts, calls))
+                turns.append(Turn("assistant", texts))
+                for position, given in enumerate(message.tool_calls):
+                    namesakes = waiting.setdefault(given.id, deque())
+                    where = f"messages[{index}].tool_calls[{position}].arguments"
+                    arguments = _read_arguments(given.arguments, where, max_json_depth)
+                    namesakes.append(Call(_valid_id(given.id, len(namesakes)), given.name, arguments))
+                    turns[-1].calls.append(namesakes[-1])
         elif call := _take_call(waiting, message.tool_call_id):
             turns.append(Turn("tool", texts or [IMAGE_RESULT if pictures else ""], [call]))
         elif texts:  # its call was trimmed from the history
@@ -119,25 +121,26 @@ def merge(turns: list[Turn], roles: tuple[str, ...]) -> list[Turn]:
     return merged
 
 
-def _read_call(call: ToolCall, field: str, max_json_depth: int, position: int) -> Call:
+def _read_arguments(text: str, field: str, max_json_depth: int) -> Any:
     try:
-        arguments = parse_json(call.arguments.strip() or "null", f"{field}.arguments", max_json_depth)
+        arguments = parse_json(text.strip() or "null", field, max_json_depth)
     except InvalidRequest as error:
         if "nested" in error.cause:
             raise
-        arguments = call.arguments  # such as a call that `max_tokens` cut off
-    return Call(_valid_id(call.id, position), call.name, {} if arguments is None else arguments)
+        return text  # such as a call that `max_tokens` cut off
+    return {} if arguments is None else arguments
 
 
-def _valid_id(given: str, position: int) -> str:
-    """Mistral's ids are 9 letters or digits. Some providers give parallel calls one id, or none, hence `position`."""
-    if re.fullmatch(r"[a-zA-Z0-9]{9}", given):
+def _valid_id(given: str, repeat: int) -> str:
+    """Mistral's ids are 9 letters or digits. Some providers give parallel calls one id, or none, hence `repeat`."""
+    if re.fullmatch(r"[a-zA-Z0-9]{9}", given) and not repeat:
         return given
-    return hashlib.sha256(f"{position} {given}".encode()).hexdigest()[:9]
+    return hashlib.sha256(f"{repeat} {given}".encode()).hexdigest()[:9]
 
 
-def _take_call(waiting: list[tuple[str, Call]], given: str) -> Call | None:
+def _take_call(waiting: dict[str, deque[Call]], given: str) -> Call | None:
     """The call that a result answers: the one with its id, or the first one if either has no id."""
-    matches = [index for index, (call_id, _) in enumerate(waiting) if call_id == given]
-    matches = matches or [index for index, (call_id, _) in enumerate(waiting) if not (call_id and given)]
-    return waiting.pop(matches[0])[1] if matches else None
+    key = given if given in waiting else "" if given else next(iter(waiting), "")
+    if key not in waiting:
+        return None
+    return waiting[key].popleft() if len(waiting[key]) > 1 else waiting.pop(key)[0]

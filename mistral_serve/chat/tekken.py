@@ -14,10 +14,10 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerV
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from PIL import Image
 
-from mistral_serve.chat.encoder import Draft, configured_stop_ids
+from mistral_serve.chat.encoder import Draft, read_config, stop_ids
 from mistral_serve.chat.messages import Picture, Turn
 from mistral_serve.chat.vision import Pixtral, Vision
-from mistral_serve.errors import SetupError
+from mistral_serve.errors import InvalidRequest, SetupError
 from mistral_serve.tokens import Vocabulary
 
 
@@ -34,14 +34,15 @@ class TekkenEncoder:
         self.vocabulary = Vocabulary(
             tokens=[tekken.id_to_byte_piece(id_, SpecialTokenPolicy.KEEP) for id_ in range(tekken.n_words)],
             control_ids=frozenset(range(tekken.num_special_tokens)),
-            stop_ids=frozenset({tekken.eos_id, *configured_stop_ids(folder)}),
+            stop_ids=stop_ids(folder, tekken.eos_id),
             encode=partial(tekken.encode, bos=False, eos=False),
         )
         # Other versions write calls in other ways, so their tools go as text.
         self.tool_calls_id = self._instruct.TOOL_CALLS if tekken.version == TokenizerVersion.v7 else None
         self.vision: Vision | None = None
         self._image_end_id = None
-        if images := self._instruct.image_encoder:
+        # Text-only models are made from ones that see, and keep their tekken.json.
+        if (images := self._instruct.image_encoder) and "vision_config" in read_config(folder, "config.json"):
             ids, config = images.special_ids, images.image_config
             cell = config.image_patch_size * config.spatial_merge_size
             self.vision = Pixtral((ids.img, ids.img_break, ids.img_end), cell, config.max_image_size)
@@ -54,7 +55,10 @@ class TekkenEncoder:
         )
         # Its validator is left out. The turns are in order already, and it refuses what does no harm in a history,
         # such as a dot in the name of a tool that another provider called.
-        encoded = self._instruct.encode_instruct(self._normalizer.from_chat_completion_request(request))
+        try:
+            encoded = self._instruct.encode_instruct(self._normalizer.from_chat_completion_request(request))
+        except ValueError as error:  # its regular expression gives up on a million spaces in a row
+            raise InvalidRequest("messages", f"the text cannot be tokenized: {error!s:.200}") from None
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
         return Draft([id_ for id_ in encoded.tokens if id_ != self._image_end_id], pictures)
 

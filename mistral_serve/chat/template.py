@@ -5,16 +5,11 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mistral_serve.chat.encoder import Draft, read_config
+from mistral_serve.chat.encoder import NO_TEMPLATE, Draft, find_template, read_config
 from mistral_serve.chat.messages import Picture, Turn, alternate
 from mistral_serve.chat.tokenizer import Tokenizer, load_tokenizer
 from mistral_serve.chat.vision import Idefics3, TransformersPixtral, Vision
 from mistral_serve.errors import InvalidRequest, SetupError
-
-NO_TEMPLATE = (
-    "It has no chat template, so it is probably a base model, which continues text and cannot chat. Use its Instruct "
-    "or Chat variant. If it was tuned for chat, save the template that it was tuned with as chat_template.jinja."
-)
 
 
 class TemplateEncoder:
@@ -33,9 +28,7 @@ class TemplateEncoder:
         # Templates differ in what they take, and say so only by failing.
         system, user, assistant = Turn("system", ["Aa"]), Turn("user", ["Zq"]), Turn("assistant", ["Xj"])
         self._content_as_text = True
-        if "Zq" not in self._try([user]):
-            self._content_as_text = False
-            self._content_as_text = "'Zq'" in (probe := self._try([user])) or "Zq" not in probe
+        self._content_as_text = "Zq" in self._try([user])  # some for vision models take only lists of parts
         self.system_role = bool(self._try([system, user]))
         spaced = self._try([user, assistant]).startswith(self._try([user]) + " Xj")
         self.leading_space = spaced or self.tokenizer.sentencepiece
@@ -89,16 +82,3 @@ class TemplateEncoder:
         if (token_id := self.tokenizer.token_id(name)) is None:
             raise SetupError(f"model: its tokenizer has no {name} token for images; restore the model's own tokenizer")
         return token_id
-
-
-def find_template(folder: Path) -> str:
-    """The chat template, from wherever this or an earlier version of transformers saved it. Empty if there is none."""
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8-sig", errors="replace")
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        template = read_config(folder, name).get("chat_template")
-        if isinstance(template, list):
-            template = {entry.get("name"): entry.get("template") for entry in template}
-        if template := template.get("default") if isinstance(template, dict) else template:
-            return template
-    return ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, normalizers
 
-from mistral_serve.chat.encoder import configured_stop_ids
+from mistral_serve.chat.encoder import stop_ids
 from mistral_serve.errors import SetupError
 from mistral_serve.tokens import Vocabulary
 
@@ -31,8 +31,8 @@ class Tokenizer:
     def __init__(self, pretrained: Any, template: str, folder: Path) -> None:
         self._backend = backend = pretrained.backend_tokenizer
         added = backend.get_added_tokens_decoder()
-        stop_ids = frozenset(configured_stop_ids(folder) | {pretrained.eos_token_id} - {None})
-        control_ids = frozenset(id_ for id_, token in added.items() if token.special or id_ in stop_ids)
+        stops = stop_ids(folder, pretrained.eos_token_id)
+        control_ids = frozenset(id_ for id_, token in added.items() if token.special or id_ in stops)
         # Some checkpoints forget to mark their template's tokens as special.
         guarded = [
             token for id_, token in added.items() if id_ in control_ids or (token.content.strip() or "\0") in template
@@ -58,7 +58,7 @@ class Tokenizer:
             added[id_].content.encode() if id_ in added else to_bytes(pieces.get(id_, ""))
             for id_ in range(max([*pieces, *added]) + 1)
         ]
-        self.vocabulary = Vocabulary(tokens, control_ids, stop_ids, self._encode_fragment)
+        self.vocabulary = Vocabulary(tokens, control_ids, stops, self._encode_fragment)
 
     def escape(self, text: str) -> str:
         return text.translate(self._escapes)
@@ -71,7 +71,7 @@ class Tokenizer:
         return self._backend.token_to_id(name)
 
     def _encode_fragment(self, text: str) -> list[int]:
-        # From the middle of a reply, so no space may be put before it. The space goes to a character that joins nothing.
+        # It is from the middle of a reply, so the space that would go before it is given to a throwaway character.
         lead = "\x02" if self.sentencepiece else ""
         return self.encode(lead + self.escape(text))[len(self.encode(lead)) :]
 

@@ -1,6 +1,6 @@
 """Tool calls as they are written: a marker, then `[{"name": "f", "arguments": {...}}, ...]`.
 
-That is Mistral's format, where the marker is a control token. A model with no format of its own is told the same in words.
+That is Mistral's format, where the marker is a control token. Other models are told the same in words.
 """
 
 import json

@@ -1,6 +1,5 @@
 """Constrained decoding: llguidance says, before each token, which ones keep the reply inside its grammar."""
 
-import threading
 from functools import lru_cache
 
 import numpy as np
@@ -33,28 +32,24 @@ class Constraint:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise InvalidRequest(self._field, f"cannot be enforced: {self._matcher.get_error()[:300]}")
+            error = self._matcher.get_error().partition("\n")[0][:300]
+            cause = "no value fits it, as when a `$ref` leads only to itself" if "NoExtension" in error else error
+            raise InvalidRequest(self._field, f"cannot be enforced: {cause}")
 
 
 class Grammars:
     """Compiles grammars in the caller's thread, and keeps the latest. `size` is the number of rows in the head."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
-        self._vocabulary, self._size = vocabulary, size
-        self._tokenizer: LLTokenizer | None = None
-        self._lock = threading.Lock()
+        # Now, and not at the first use: unlike compiling, this holds the GIL, for half a second with Mistral's tokens.
+        tokens = TokenizerWrapper(_Tokens(vocabulary, size))
+        self._tokenizer, self._size = LLTokenizer(tokens, eos_token=sorted(vocabulary.stop_ids)), size
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def constraint(self, grammar: Grammar) -> Constraint:
-        compiled = self._compiled(grammar)
-        with self._lock:
-            return compiled.copy()
+        return self._compiled(grammar).copy()
 
     def _compile(self, grammar: Grammar) -> Constraint:
-        with self._lock:
-            if self._tokenizer is None:
-                wrapper = TokenizerWrapper(_Tokens(self._vocabulary, self._size))
-                self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(self._vocabulary.stop_ids))
         matcher = LLMatcher(self._tokenizer, grammar.text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         constraint = Constraint(matcher, grammar.field)
         # Some grammars fail only at their first mask, which should not be in the middle of a stream.

@@ -1,0 +1,35 @@
+"""`mistral-serve check`: show the prompt that a model really gets, and what makes it unfit for chat."""
+
+import argparse
+from typing import Any
+
+from mistral_serve.entrypoints.cli.options import add_settings, read_settings
+from mistral_serve.settings import SOURCE
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="find out why a chat model talks nonsense",
+        description="Print the exact prompt for a sample conversation, and exit 1 if the model's chat template or stop "
+        "tokens are unfit for chat. It reads the tokenizer and the config only: no weights, no GPU.",
+    )
+    add_settings(parser, SOURCE)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mistral_serve.chat.check import examine
+    from mistral_serve.checkpoint import find_checkpoint
+
+    checkpoint = find_checkpoint(read_settings(args), weights=False)
+    report = examine(checkpoint.folder)
+    if report.token_ids:
+        print(f"The prompt for a sample conversation:\n\n{report.prompt}\n")
+        print(f"Its {len(report.token_ids)} token ids: {list(report.token_ids)}")
+        print(f"Stop tokens: {', '.join(report.stop_tokens) or 'none'}\n", flush=True)
+    for finding in report.findings:
+        if not finding.unfit:
+            print(f"warning: {finding.text}\n", flush=True)
+    report.require_fit(checkpoint.name)
+    print(f"{checkpoint.name} is fit for chat.")
