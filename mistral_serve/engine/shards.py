@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from mistral_serve.engine.weights import UNQUANTIZED
+from mistral_serve.engine.weights import NF4_BYTES, UNQUANTIZED
 from mistral_serve.errors import SetupError
 
 INDEX = "model.safetensors.index.json"
@@ -21,20 +21,11 @@ _BLOCK = 64
 _VALUES_AT_ONCE = 1 << 20  # bitsandbytes takes 20 bytes a value on a CPU, which for a whole matrix is 3 GB
 
 _PROJECTION = re.compile(r"\.layers\.\d+\.(self_attn|mlp)\.\w+_proj\.weight$")
-# Mistral3's published keys are older than its class. transformers renames them while loading, but in a quantized
-# folder it then leaves their type as stored, and the model fails in any other dtype.
-_RENAMED = {
-    "language_model.lm_head.": "lm_head.",
-    "language_model.model.": "model.language_model.",
-    "vision_tower.": "model.vision_tower.",
-    "multi_modal_projector.": "model.multi_modal_projector.",
-}
 
 
 @dataclass(frozen=True)
 class Weight:
     file: Path
-    source_key: str
     key: str
     quantized: bool
     size: int  # in bytes once prepared, give or take the header
@@ -52,24 +43,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 def plan_shards(source: Path, model_type: str, quantize: bool, dtype: torch.dtype) -> list[list[Weight]]:
     """Share the weights out among new shards, from the files' headers alone."""
-    skipped = tuple(f"{module}." for module in UNQUANTIZED[model_type])
+    skipped = {module.removeprefix("model.") for module in UNQUANTIZED[model_type]}  # on disk it may lack the prefix
     shards: list[list[Weight]] = [[]]
     for file in weight_files(source):
         try:
             with safe_open(file, "pt") as tensors:
-                headers = {key: tensors.get_slice(key) for key in tensors.offset_keys()}
-                found = {key: (math.prod(item.get_shape()), item.get_dtype()) for key, item in headers.items()}
+                counts = {key: math.prod(tensors.get_slice(key).get_shape()) for key in tensors.offset_keys()}
         except (OSError, SafetensorError) as error:
             raise SetupError(f"model: {file} is missing, cut off or damaged: {error}") from None
-        for source_key, (count, stored_as) in found.items():
-            old = next((old for old in _RENAMED if source_key.startswith(old)), "")
-            key = _RENAMED.get(old, "") + source_key.removeprefix(old)
-            quantized = quantize and bool(_PROJECTION.search(key)) and not key.startswith(skipped)
-            width = dtype.itemsize if stored_as == "F32" else 2
-            size = count // 2 + count // _BLOCK * 4 if quantized else count * width
+        for key, count in counts.items():
+            quantized = quantize and bool(_PROJECTION.search(key)) and skipped.isdisjoint(key.split("."))
+            size = int(count * (NF4_BYTES if quantized else dtype.itemsize))
             if shards[-1] and size + sum(weight.size for weight in shards[-1]) > SHARD_BYTES:
                 shards.append([])
-            shards[-1].append(Weight(file, source_key, key, quantized, size))
+            shards[-1].append(Weight(file, key, quantized, size))
     return shards
 
 
@@ -77,7 +64,7 @@ def write_shards(shards: list[list[Weight]], folder: Path, dtype: torch.dtype, d
     weight_map: dict[str, str] = {}
     total = sum(weight.size for shard in shards for weight in shard)
     interval = 0.1 if sys.stderr.isatty() else 10  # a container's log keeps every update
-    with tqdm(desc="Preparing", total=total, unit="B", unit_scale=True, mininterval=interval) as progress:
+    with tqdm(desc="Preparing", total=total, unit="B", unit_scale=True, delay=0, mininterval=interval) as progress:
         for number, shard in enumerate(shards, start=1):
             tensors: dict[str, torch.Tensor] = {}
             for weight in shard:
@@ -97,12 +84,10 @@ def write_shards(shards: list[list[Weight]], folder: Path, dtype: torch.dtype, d
 def _convert(weight: Weight, dtype: torch.dtype, device: torch.device) -> dict[str, torch.Tensor]:
     # Opened anew for each tensor, because all that was read stays in memory for as long as the file is mapped.
     with safe_open(weight.file, "pt") as tensors:
-        tensor = tensors.get_tensor(weight.source_key)
+        tensor = tensors.get_tensor(weight.key)
     if weight.quantized:
         return _quantize(weight.key, tensor, dtype, device)
-    # Widening would only make the file larger: loading does the same.
-    narrow = tensor.is_floating_point() and dtype != torch.float32
-    return {weight.key: tensor.to(dtype) if narrow else tensor}
+    return {weight.key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
 
 
 def _quantize(key: str, matrix: torch.Tensor, dtype: torch.dtype, device: torch.device) -> dict[str, torch.Tensor]:

@@ -30,8 +30,10 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Loading can take minutes, so every mistake that shows without the model is looked for first.
+    terminal.quiet_libraries()
     settings = read_settings(args)
     options = read_request_options(args, settings)
+    terminal.check_options(options, settings)
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip() and not args.image:
         raise InvalidRequest("prompt", "it is empty")

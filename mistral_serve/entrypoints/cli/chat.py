@@ -44,9 +44,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    terminal.quiet_libraries()
     settings = read_settings(args)
     options = read_request_options(args, settings)
-    terminal.make_request([terminal.user_turn("Hello", [])], options)  # a bad value shows before the long load
+    terminal.check_options(options, settings)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")  # a stray byte must not end the conversation
     with contextlib.suppress(ImportError):

@@ -22,7 +22,11 @@ _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"),
 
 
 def quiet_libraries() -> None:
-    """Hide the libraries' advice, which is for their programmers. Errors and download bars still show."""
+    """Hide the libraries' advice, which is for their programmers. Call this before they are imported."""
+    # A progress bar shows only for work that takes a while, and seldom where each update stays in a log.
+    delay, interval = ("1", "0.1") if sys.stderr.isatty() else ("10", "10")
+    os.environ.setdefault("TQDM_DELAY", delay)
+    os.environ.setdefault("TQDM_MININTERVAL", interval)
     for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(name, "error")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
@@ -37,7 +41,6 @@ def note(text: str) -> None:
 def load(settings: Settings) -> "LLM":
     started = time.monotonic()
     note(f"Loading {settings.model} ...")
-    quiet_libraries()
     from mistral_serve.llm import LLM
 
     llm = LLM(settings)
@@ -77,6 +80,15 @@ def user_turn(text: str, images: list[dict[str, str]]) -> dict[str, Any]:
 def make_request(messages: list[dict[str, Any]], options: dict[str, Any]) -> ChatRequest:
     with _blaming_flags():
         return ChatRequest.parse({"messages": messages, **options})
+
+
+def check_options(options: dict[str, Any], settings: Settings) -> None:
+    """Refuse a bad value or schema, which needs no model."""
+    from mistral_serve.chat.json_schema import enforceable, schema_text
+
+    schema = make_request([user_turn("", [])], options).json_schema
+    if schema is not None:
+        enforceable(schema_text(schema, "--json-schema", settings.max_json_depth), "--json-schema")
 
 
 def answer(llm: "LLM", request: ChatRequest) -> Reply:

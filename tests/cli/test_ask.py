@@ -1,0 +1,104 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.images.host import hosting
+from tests.support import pictures
+
+SHORT = ("--max-tokens", 6, "--temperature", 0)
+
+
+def expected(llm, *messages):
+    return llm.chat(messages, max_tokens=6, temperature=0).text + "\n"
+
+
+def test_the_readmes_first_command_reads_the_sign_with_no_noise():
+    arguments = ["ask", "What does the sign say?", "--image", "examples/sign.png", "--model", "demo"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mistral_serve", *arguments, "--max-tokens", "20", "--temperature", "0"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "welcome" in done.stdout.lower()
+    assert done.stdout.count("\n") == 1
+    lines = [line for line in done.stderr.splitlines() if line.strip() and not re.search(r"\[\d\d:\d\d", line)]  # bars
+    assert [line.split()[0] for line in lines[:-1]] == ["Loading", "Loaded"]
+    assert "tokens/s" in lines[-1]
+
+
+def test_stdout_is_the_answer_to_the_system_prompt_the_images_and_the_text(cli, miniature_llm, tmp_path):
+    first, second = pictures.noise(40, 30), pictures.noise(30, 60, seed=1)
+    first.save(tmp_path / "first.png")
+    with hosting() as host:
+        images = "--image", tmp_path / "first.png", "--image", host.serve("/second", pictures.encoded(second))
+        status, out, err = cli("ask", "Hi", "--system", "Be brief", *images, *SHORT, "--allow-private-image-hosts")
+        assert len(host.requests) == 1
+    user = {"role": "user", "content": [pictures.image_part(first), pictures.image_part(second), "Hi"]}
+    assert (status, out) == (0, expected(miniature_llm, {"role": "system", "content": "Be brief"}, user))
+    assert re.search(r"6 tokens, [\d.]+ tokens/s", err)
+    assert "cut short by --max-tokens" in err
+
+
+def test_a_prompt_from_stdin_as_windows_saves_it(cli, miniature_llm):
+    _, out, _ = cli("ask", "-", *SHORT, stdin="\ufeffCafé\r\nmenu\r\n".encode())
+    assert out == expected(miniature_llm, {"role": "user", "content": "Café\nmenu"})
+
+
+def test_an_answer_of_one_token_has_no_speed(cli):
+    assert "[1 token;" in cli("ask", "Hi", "--max-tokens", 1)[2]
+
+
+def test_the_answer_fits_a_schema_file(cli, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": [{"city": "Köln"}]}', encoding="utf-8-sig")
+    assert json.loads(cli("ask", "Where?", "--json-schema", tmp_path / "schema.json")[1]) == {"city": "Köln"}
+
+
+def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_all(cli, tmp_path, monkeypatch):
+    (tmp_path / "schema.json").write_text(json.dumps({"const": "a\x9b2Jb"}))
+    assert cli("ask", "Hi", "--json-schema", tmp_path / "schema.json")[1] == '"a\x9b2Jb"\n'
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli("ask", "Hi", "--json-schema", tmp_path / "schema.json")[1] == '"a2Jb"\n'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ask", " "], "prompt: it is empty"),
+        (["ask", "-"], "prompt: stdin is not UTF-8"),
+        (["ask", "Hi", "--image", "nothing.png"], "--image: cannot read nothing.png: No such file"),
+        (["ask", "Hi", "--image", "good.png", "--image", "cut.png"], "--image 2: the image is cut off"),
+        (["ask", "Hi", "--image", "list.json"], "--image: not an image"),
+        (["ask", "Hi", *["--image", "good.png"] * 2, "--max-images", "1"], "--image: that makes 2 images"),
+        (["ask", "Hi", "--temperature", "-1"], "--temperature: "),
+        (["ask", "Hi", "--temperature", "nan"], "--temperature: "),
+        (["ask", "Hi", "--max-tokens", "0"], "--max-tokens: "),
+        (["ask", "Hi", "--json-schema", "nothing.json"], "--json-schema: cannot read"),
+        (["ask", "Hi", "--json-schema", "list.json"], "--json-schema: "),
+        (["ask", "Hi", "--json-schema", "typo.json"], "--json-schema: cannot be enforced"),
+        (["ask", "Hi", "--kv-cache-tokens", "many"], "kv_cache_tokens: "),
+        (["chat", "--temperature", "-1"], "--temperature: "),
+        (["chat", "--json-schema", "typo.json"], "--json-schema: cannot be enforced"),
+    ],
+)
+def test_a_mistake_is_one_line_and_comes_before_the_model_loads(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    picture = pictures.encoded(pictures.noise(30, 30))
+    files = {"good.png": picture, "cut.png": picture[:900], "list.json": b"[]", "typo.json": b'{"type": "text"}'}
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+    status, out, err = cli(*arguments, model=None, stdin=b"\xff")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith(f"error: {message}")
+
+
+def test_a_mistake_that_only_the_model_shows_names_the_flag(cli):
+    status, out, err = cli("ask", "Hi", "--max-tokens", 1_000_000)
+    assert (status, out) == (1, "")
+    assert err.startswith("error: --max-tokens: the prompt takes")

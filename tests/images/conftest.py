@@ -1,0 +1,9 @@
+import pytest
+
+from tests.images.host import hosting
+
+
+@pytest.fixture
+def host():
+    with hosting() as server:
+        yield server

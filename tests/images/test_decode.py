@@ -1,0 +1,286 @@
+import itertools
+import struct
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mistral_common.tokens.tokenizers.image import ImageConfig, ImageEncoder, SpecialImageIDs
+from PIL import Image, ImageFile
+
+from mistral_serve import InvalidRequest, Settings
+from mistral_serve.chat import images
+from mistral_serve.chat.data_urls import read_data_url
+from tests.support.pictures import encoded, image_part, noise
+
+pytestmark = pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+
+SETTINGS = Settings()
+WHITE, RED, BLUE = [255, 255, 255], [255, 0, 0], [0, 0, 255]
+
+
+def decode(data, settings=SETTINGS):
+    image = images.decode_image(data, "messages[0].content[1]", settings, 1540)
+    assert image.mode == "RGB"
+    assert max(image.size) == 1540 or image.size == images.image_size(data, "image", settings)
+    return np.asarray(image).astype(int)
+
+
+def refusal(data, settings=SETTINGS):
+    with pytest.raises(InvalidRequest, match=r"^messages\[0\]\.content\[1\]: ") as caught:
+        decode(data, settings)
+    return caught.value.cause
+
+
+def row(mode, *pixels):
+    image = Image.new(mode, (len(pixels), 1))
+    image.putdata(pixels)
+    return image
+
+
+def png(width, height, depth, colour_type, rows, **chunks):
+    """Written by hand, for the kinds that Pillow reads and does not write."""
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    parts = {"IHDR": header, **chunks, "IDAT": zlib.compress(b"".join(b"\0" + line for line in rows)), "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(body)) + name.encode() + body + struct.pack(">I", zlib.crc32(name.encode() + body))
+        for name, body in parts.items()
+    )
+
+
+@pytest.mark.parametrize("format", images.FORMATS)
+def test_each_format_is_known_by_its_bytes(format):
+    assert np.abs(decode(encoded(Image.new("RGB", (40, 30), "blue"), format)) - BLUE).max() <= 3
+
+
+def test_a_phones_photo_keeps_every_pixel():
+    photo = noise(63, 63).resize((4032, 3024), Image.Resampling.NEAREST)
+    assert images.decode_image(encoded(photo, "BMP"), "image", SETTINGS, 1540).tobytes() == photo.tobytes()
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
+def test_alpha_is_laid_on_white(format):
+    data = encoded(row("RGBA", (0, 0, 0, 0), (255, 0, 0, 255), (0, 0, 0, 128)), format, lossless=True)
+    assert decode(data).tolist() == [[WHITE, RED, [127] * 3]]
+
+
+HIDDEN_THEN_BLACK = {
+    "gray and alpha": encoded(row("LA", (9, 0), (0, 255))),
+    "palette": png(2, 1, 8, 3, [b"\0\1"], PLTE=bytes(6), tRNS=b"\0"),
+    "gif": encoded(row("RGBA", (9, 9, 9, 0), (0, 0, 0, 255)), "GIF"),
+    "colour key": png(2, 1, 8, 2, [b"\1\2\3\0\0\0"], tRNS=b"\0\1\0\2\0\3"),
+    "gray key": png(2, 1, 8, 0, [b"\x09\0"], tRNS=b"\0\x09"),
+    "2-bit gray key": png(2, 1, 2, 0, [b"\x40"], tRNS=b"\0\1"),
+    "4-bit gray key": png(2, 1, 4, 0, [b"\x70"], tRNS=b"\0\7"),
+    "16-bit gray key": png(2, 1, 16, 0, [b"\x12\x34\0\0"], tRNS=b"\x12\x34"),
+    "16-bit colour key": png(2, 1, 16, 2, [b"\x12\x34" * 3 + bytes(6)], tRNS=b"\x12\x34" * 3),
+    "16-bit gray and alpha": png(2, 1, 16, 4, [b"\x12\x34\0\0\0\0\xff\xff"]),
+    "16-bit alpha": png(2, 1, 16, 6, [bytes(14) + b"\xff\xff"]),
+    "1-bit": encoded(row("1", 255, 0)),
+    "fax": encoded(row("1", 255, 0), "TIFF", compression="group4"),
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN_THEN_BLACK)
+def test_every_way_to_say_transparent_gives_white(kind):
+    assert decode(HIDDEN_THEN_BLACK[kind]).tolist() == [[WHITE, [0, 0, 0]]]
+
+
+def test_a_palette_with_partial_alpha():
+    data = png(2, 1, 8, 3, [b"\0\1"], PLTE=bytes([0, 0, 0, *RED]), tRNS=b"\x80")
+    assert decode(data).tolist() == [[[127] * 3, RED]]
+
+
+# How a camera stores an upright picture under each orientation, from the EXIF standard's table.
+STORED = {
+    1: lambda a: a, 2: np.fliplr, 3: lambda a: np.rot90(a, 2), 4: np.flipud, 5: lambda a: a.swapaxes(0, 1),
+    6: np.rot90, 7: lambda a: np.rot90(a, 2).swapaxes(0, 1), 8: lambda a: np.rot90(a, -1),
+}  # fmt: skip
+
+
+def oriented(upright, orientation, format, **options):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return encoded(Image.fromarray(STORED[orientation](upright)), format, exif=exif, **options)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_photo_is_turned_upright(format, orientation):
+    upright = np.kron([[0, 50, 100], [150, 200, 250]], np.ones((16, 16))).astype(np.uint8)
+    assert np.abs(decode(oriented(upright, orientation, format, lossless=True))[..., 0] - upright).max() <= 12
+
+
+def test_damaged_exif_does_not_lose_the_picture():
+    picture = noise(8, 6)
+    assert (decode(encoded(picture, exif=b"Exif\0\0not a TIFF header")) == np.asarray(picture)).all()
+
+
+@pytest.mark.parametrize(
+    ("values", "format"),
+    [
+        (np.array([[0, 0x4040, 0xFFFF]], "<u2"), "PNG"),
+        (np.array([[0, 0x4040, 0xFFFF]], ">u2"), "TIFF"),
+        (np.array([[0, 0x4040, 0xFFFF]], "int32"), "TIFF"),
+        (np.array([[np.nan, 0.25, 1]], "float32"), "TIFF"),
+    ],
+)
+def test_deep_gray_is_scaled_and_not_clipped(values, format):
+    assert decode(encoded(Image.fromarray(values), format))[0, :, 0].tolist() == [0, 64, 255]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+@pytest.mark.parametrize("profile", [None, b"not a profile"])
+def test_cmyk_is_not_inverted(format, profile):
+    data = encoded(Image.new("CMYK", (16, 16), (0, 255, 255, 0)), format, icc_profile=profile)
+    assert np.abs(decode(data) - RED).max() <= 2
+
+
+def test_cmyk_follows_its_profile():
+    # A press that prints mid gray, and black with all inks: a lookup table from the 16 corners of CMYK to Lab.
+    identity, ramp = struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat), bytes(range(256))
+    corners = bytes([128, 128, 128] * 15 + [0, 128, 128])
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4x4s12s12x4s", 144 + len(table), b"\2\x10\0\0", b"prtrCMYKLab ", b"acsp").ljust(128, b"\0")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    pixel = decode(encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", icc_profile=profile))[0, 0]
+    assert np.abs(pixel - 119).max() <= 4  # L* = 50 in sRGB
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "MPO"])
+def test_of_several_frames_the_first_is_seen(format):
+    first, second = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    assert np.abs(decode(encoded(first, format, save_all=True, append_images=[second])) - RED).max() <= 3
+
+
+def grid(image):
+    """By the arithmetic of Mistral's own encoder."""
+    return ImageEncoder(ImageConfig(14, 1540, 2), SpecialImageIDs(10, 12, 13))._image_to_num_tokens(image)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 300), (1540, 1), (1541, 1), (4000, 1), (2, 4000), (1, 200_000)])
+def test_any_shape_keeps_its_colour_and_gets_tokens(size):
+    image = images.decode_image(encoded(Image.new("RGB", size, "red")), "image", SETTINGS, 1540)
+    assert (np.asarray(image) == RED).all()
+    assert min(grid(image)) == 1
+
+
+@pytest.mark.parametrize("size", [(8000, 6000), (3001, 9001), (20_000, 1019), (4097, 4096)])
+def test_a_huge_picture_is_shrunk_upright_and_keeps_its_token_grid(size):
+    upright = np.zeros(size[::-1], np.uint8)
+    upright[: size[1] // 2, : size[0] // 2] = 255
+    image = images.decode_image(oriented(upright, 6, "JPEG"), "image", SETTINGS, 1540)
+    assert max(image.size) == 1540
+    assert grid(image) == grid(Image.new("1", size))
+    assert np.asarray(image)[[[0], [-1]], [0, -1], 0].tolist() == [[255, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("format", images.FORMATS)
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.95])
+def test_a_cut_off_file_is_refused(format, share):
+    data = encoded(noise(64, 64), format)
+    assert "cut off" in refusal(data[: int(len(data) * share)])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"\xef\xbb\xbf\n<!DOCTYPE html><svg>", "web page"),
+        (b"<?xml version='1.0'?>\n<svg>", "SVG"),
+        (b"%PDF-1.7", "PDF"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic", "HEIC"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),  # Pillow would run Ghostscript
+    ],
+)
+def test_what_is_not_a_picture_is_named(data, cause):
+    assert cause in refusal(data)
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=150)
+@given(format=st.sampled_from(images.FORMATS), damage=st.dictionaries(st.integers(0, 200), st.integers(0, 255)))
+def test_damage_gives_a_picture_or_a_refusal(format, damage):
+    data = bytes(damage.get(index, byte) for index, byte in enumerate(encoded(noise(12, 12), format)))
+    try:
+        image = images.decode_image(data, "image", SETTINGS.model_copy(update={"max_image_pixels": 9999}), 1540)
+    except InvalidRequest as error:
+        image = error
+    assert isinstance(image, InvalidRequest) or image.mode == "RGB"
+
+
+def test_the_limit_on_pixels():
+    data = encoded(noise(30, 20))
+    assert decode(data, Settings(max_image_pixels=600)).shape == (20, 30, 3)
+    assert "30 x 20 pixels, and the limit is 599" in refusal(data, Settings(max_image_pixels=599))
+
+
+@pytest.mark.parametrize("size", [(12_000, 10_001), (60_000, 60_000)])
+def test_too_many_pixels_are_refused_from_the_header_alone(size):
+    assert "120,000,000" in refusal(png(*size, 8, 2, []))
+
+
+def test_the_most_pixels_allowed_are_decoded():
+    assert decode(encoded(Image.new("L", (12_000, 10_000)), "JPEG")).shape == (1283, 1540, 3)
+
+
+@pytest.fixture
+def most_at_once(monkeypatch):
+    """Count the threads in Pillow's decoder. The first ones linger there, so that all who may enter do."""
+    inside, counts, calls, load = set(), [0], itertools.count(), ImageFile.ImageFile.load
+
+    def counted(image):
+        if image.tile:
+            inside.add(threading.get_ident())
+            counts.append(len(inside))
+            threading.Event().wait(0.5 if next(calls) < 4 else 0)
+        try:
+            return load(image)
+        finally:
+            inside.discard(threading.get_ident())
+
+    monkeypatch.setattr(ImageFile.ImageFile, "load", counted)
+    return lambda: max(counts)
+
+
+def test_huge_pictures_are_decoded_one_at_a_time(most_at_once):
+    data = encoded(Image.new("L", (4200, 4200)), "JPEG")
+    with ThreadPoolExecutor(3) as pool:
+        assert len(list(pool.map(decode, [data] * 3))) == 3
+    assert most_at_once() == 1
+
+
+def test_concurrent_requests_decode_a_few_pictures_at_a_time(miniature_llm, most_at_once):
+    requests = [[{"role": "user", "content": [image_part(noise(30, 30, seed))]}] for seed in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        assert len(list(pool.map(lambda messages: miniature_llm.chat(messages, max_tokens=1), requests))) == 12
+    assert 1 <= most_at_once() <= 4
+
+
+def test_a_local_file_is_found_as_people_name_it(tmp_path, monkeypatch):
+    path = tmp_path / "café #1 50%.png"
+    path.write_bytes(b"12345")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name, base in [(str(path), None), (path.name, tmp_path), (f"~/{path.name}", None), (path.as_uri(), None)]:
+        assert read_data_url(images.local_image_url(name, Settings(max_image_bytes=5), base), 5) == b"12345"
+    with pytest.raises(InvalidRequest, match="limit of 4 bytes"):
+        images.local_image_url(str(path), Settings(max_image_bytes=4))
+
+
+@pytest.mark.parametrize("url", ["https://images.test/a.png?b", "HTTP://images.test", "data:;base64,AAAA"])
+def test_a_url_is_no_local_file(url):
+    assert images.local_image_url(url, SETTINGS) == url
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("nothing.png", "No such file"), (".", "Is a directory"), ("a\0b", "null"), ("s3://k:SECRET@b/c", "s3://")],
+)
+def test_a_local_file_that_cannot_be_read_says_why(name, cause, tmp_path):
+    with pytest.raises(InvalidRequest, match=cause) as caught:
+        images.local_image_url(name, SETTINGS, tmp_path)
+    assert "SECRET" not in str(caught.value)
