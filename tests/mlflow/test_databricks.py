@@ -29,7 +29,6 @@ def workspace(store, tmp_path_factory):
         patch.setenv("DATABRICKS_AUTH_TYPE", "pat")
         patch.setenv("DATABRICKS_HOST", workspace.url)
         patch.setenv("DATABRICKS_TOKEN", TOKEN)
-        patch.setenv("DATABRICKS_DISABLE_EXPERIMENTAL_FILES_API_CLIENT", "true")  # each file in one PUT
         patch.setenv("MLFLOW_REGISTRY_URI", "databricks-uc")
         yield workspace
 
@@ -160,6 +159,13 @@ def test_a_wrong_unity_catalog_name_is_refused_before_any_call(workspace, exact,
         log_mlflow_model(exact, register=name)
 
     assert len(workspace.calls) == before
+
+
+def test_a_missing_login_is_found_before_the_weights_are_quantized(workspace, exact, monkeypatch):
+    monkeypatch.delenv("DATABRICKS_TOKEN")
+
+    with pytest.raises(SetupError, match=r"^no Databricks login"):
+        log_mlflow_model(exact, register="main.vision.small")
 
 
 def test_an_entrypoint_is_refused_where_its_environment_cannot_be_packed(workspace, exact):

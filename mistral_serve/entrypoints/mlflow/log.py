@@ -47,16 +47,10 @@ def log_mlflow_model(
         raise SetupError("this needs the `mlflow` extra; in a clone, install it with: pip install '.[mlflow]'")
     turn_off_telemetry()
     import mlflow
-    from mlflow.utils.databricks_utils import is_in_databricks_serverless_runtime
 
-    unity_catalog = mlflow.get_registry_uri().startswith(("databricks-uc", "uc:"))
-    if register is not None:
-        check_model_name(register, unity_catalog=unity_catalog)
     if entrypoint and not chat:
         raise SetupError("Databricks runs an entrypoint only for a chat model; add --chat")
-    env_pack = "databricks_model_serving" if entrypoint and register and unity_catalog else None
-    if env_pack and not is_in_databricks_serverless_runtime():
-        raise SetupError("Unity Catalog takes a model with an entrypoint only from a serverless Databricks notebook")
+    registration = None if register is None else _registration(register, entrypoint)
     checkpoint = _fit_checkpoint(settings, weights)
     if local := sorted(settings.model_fields_set - set(WEIGHTS)):
         log.info("Not stored, so set them where the model is served: %s", ", ".join(local))
@@ -66,10 +60,10 @@ def log_mlflow_model(
         uri = _log(checkpoint, settings, chat, weights, entrypoint)
     except (mlflow.MlflowException, OSError) as error:
         raise SetupError(f"MLflow could not log the model: {error}") from error
-    if register is None:
+    if registration is None:
         return uri
     try:
-        version = mlflow.register_model(uri, register, env_pack=env_pack)
+        version = mlflow.register_model(uri, **registration)
     except (mlflow.MlflowException, OSError) as error:
         raise SetupError(f"the model is logged as {uri}, but could not be registered as {register}: {error}") from error
     return f"models:/{version.name}/{version.version}"
@@ -90,6 +84,25 @@ def pinned_requirements() -> list[str]:
     except metadata.PackageNotFoundError as error:
         raise SetupError(f"{error.name} is not installed, so its version cannot be pinned; pip install it") from None
     return pins
+
+
+def _registration(name: str, entrypoint: bool) -> dict[str, Any]:
+    """The arguments for `register_model`. What it would refuse after the weights are quantized is refused now."""
+    import mlflow
+    from mlflow.utils import databricks_utils
+
+    registry = mlflow.get_registry_uri()
+    check_model_name(name, unity_catalog=registry.startswith(("databricks-uc", "uc:")))
+    if not registry.startswith("databricks-uc"):
+        return {"name": name}
+    if entrypoint and not databricks_utils.is_in_databricks_serverless_runtime():
+        raise SetupError("Unity Catalog takes a model with an entrypoint only from a serverless Databricks notebook")
+    try:
+        databricks_utils.get_databricks_host_creds(registry)
+    except mlflow.MlflowException as error:
+        raise SetupError(f"no Databricks login; set DATABRICKS_HOST and DATABRICKS_TOKEN ({error})") from error
+    # Unity Catalog stores names in lower case, but MLflow uploads the files under the name as it is given.
+    return {"name": name.lower(), "env_pack": "databricks_model_serving" if entrypoint else None}
 
 
 def _fit_checkpoint(settings: Settings, weights: bool) -> Checkpoint:
