@@ -1,0 +1,28 @@
+import pytest
+
+from tests.http.helpers import http_client, openai_client
+from tests.support.server import serving
+
+
+@pytest.fixture(scope="package")
+def url(miniature_llm):
+    with serving(miniature_llm) as url:
+        yield url
+
+
+@pytest.fixture(scope="package")
+def http(url):
+    with http_client(url) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def client(url):
+    with openai_client(url) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def demo_client(demo_llm):
+    with serving(demo_llm) as url, openai_client(url) as client:
+        yield client

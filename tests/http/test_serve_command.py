@@ -1,0 +1,87 @@
+"""`mistral-serve serve`, as a process."""
+
+import argparse
+import os
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+
+import pytest
+import trustme
+
+from mistral_serve import Settings, SetupError
+from mistral_serve.entrypoints.cli import serve
+from mistral_serve.entrypoints.http import server
+from tests.http.helpers import CHAT, PATIENCE, SHORT, events, http_client
+
+
+@pytest.fixture
+def authority(tmp_path):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "certificate.pem")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    authority.private_key_pem.write_to_path(tmp_path / "other-key.pem")
+    return authority
+
+
+def test_it_serves_https_with_a_key_and_lets_a_stream_finish_after_sigterm(miniature, authority, tmp_path):
+    command = [sys.executable, "-m", "mistral_serve", "serve", "--model", miniature, "--port", "0"]
+    command += ["--kv-cache-tokens", "512", "--tls-certificate", "certificate.pem", "--tls-key", "key.pem"]
+    environment = os.environ | {"MISTRAL_SERVE_API_KEY": "sesame"}
+    trust = ssl.create_default_context()
+    authority.configure_trust(trust)
+
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stderr if line.startswith("Serving ")).split()[-1]
+            assert url.startswith("https://127.0.0.1:")
+            with http_client(url, verify=trust) as http:
+                assert http.get("/health").status_code == 200
+                assert http.post(CHAT, json=SHORT).status_code == 401
+                body = SHORT | {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
+                with http.stream("POST", CHAT, json=body, headers={"Authorization": "Bearer sesame"}) as stream:
+                    process.send_signal(signal.SIGTERM)
+                    stream.read()
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()
+        log = process.stderr.read()
+
+    *_, last, done = events(stream)
+    assert (last["usage"]["completion_tokens"], done) == (200, "[DONE]")
+    assert [line.split()[3] for line in log.splitlines() if line.startswith("127.0.0.1 ")] == ["200", "401", "200"]
+    assert "sesame" not in log
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--port", "TAKEN"], "already in use"),
+        (["--port", "70000"], "0-65535"),
+        (["--tls-key", "key.pem"], "needs --tls-certificate"),
+        (["--tls-certificate", "missing.pem"], "No such file"),
+        (["--tls-certificate", "certificate.pem", "--tls-key", "other-key.pem"], "matching pair"),
+        (["--port", "0", "--api-key", ""], "blank"),
+    ],
+)
+def test_a_mistake_is_found_before_the_model_is_looked_for(authority, tmp_path, monkeypatch, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    parser = argparse.ArgumentParser()
+    serve.add_parser(parser.add_subparsers())
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [str(taken.getsockname()[1]) if flag == "TAKEN" else flag for flag in flags]
+        with pytest.raises(SetupError, match=cause):
+            serve.run(parser.parse_args(["serve", "--model", "./no-such-folder", *flags]))
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"),
+    [("127.0.0.1", None, False), ("::1", None, False), ("0.0.0.0", None, True), ("::", None, True), ("::", "k", False)],
+)
+def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog, address, key, warns):
+    server.check_key(Settings(api_key=key), address)
+
+    assert ("MISTRAL_SERVE_API_KEY" in caplog.text) == warns
