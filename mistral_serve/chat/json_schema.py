@@ -83,22 +83,27 @@ def enforceable(text: str, field: str) -> str:
     root = parse_json(text, field)
     root.pop("$schema", None)  # llguidance would look for a dialect that it doesn't know
     nodes = list(_subschemas(root))
-    # Where schemas are combined, a property that one leaves out may be another's.
-    close = not any(map(_combines, nodes))
     for node in nodes:
         if cause := _unenforceable(node):
             raise InvalidRequest(field, f"cannot be enforced: {cause}")
-        _narrow(node, close)
-    text = json.dumps(root | {"x-guidance": _LAYOUT})
-    grammar = f"start: %json {text}"
-    if (len(text) > 10_000 or text.count('"$ref"') > 8) and not _survives_trial(grammar):
+        _narrow(node)
+    root["x-guidance"] = _LAYOUT
+
+    grammar = f"start: %json {json.dumps(root)}"
+    if (len(grammar) > 10_000 or grammar.count('"$ref"') > 8) and not _survives_trial(grammar):
         raise InvalidRequest(
             field, "cannot be enforced: it is too complex to compile; use fewer `properties` or `$ref`"
         )
     failed, errors = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         raise InvalidRequest(field, f"cannot be enforced: {_explain(errors[0])}")
-    return text
+
+    # Only now, so that the branches of a `oneOf` were proved apart as the caller wrote them. And not where schemas are
+    # combined, since a property that one leaves out may be another's.
+    if not any(map(_combines, nodes)):
+        for node in nodes:
+            _close(node)
+    return json.dumps(root)
 
 
 def _survives_trial(grammar: str) -> bool:
@@ -131,8 +136,8 @@ def _subschemas(root: Schema) -> Iterator[Schema]:
 
 
 def _combines(node: Schema) -> bool:
-    sources = ("properties" in node or "required" in node) + ("$ref" in node) + ("anyOf" in node)
-    return "oneOf" in node or sources + len(_list(node, "allOf")) > 1
+    own = "properties" in node or "required" in node
+    return own + len({"$ref", "anyOf", "oneOf"} & node.keys()) + len(_list(node, "allOf")) > 1
 
 
 def _unenforceable(node: Schema) -> str | None:
@@ -143,15 +148,15 @@ def _unenforceable(node: Schema) -> str | None:
     if _number(node, "multipleOf") * 1024 % 1:
         return f"`multipleOf` {node['multipleOf']} has no exact binary form, so validators reject true multiples of it"
     for key in ("const", "enum"):
-        if key in node and _has_huge_integer(node[key]):
-            return f"`{key}` has an integer beyond ±{_EXACT}; use a string"
+        if key in node and _would_be_altered(node[key]):
+            return f"`{key}` has a control character, or an integer beyond ±{_EXACT}"
     for key, sign in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
         if _number(node, key) * sign > _EXACT:
             return f"`{key}` allows only numbers beyond ±{_EXACT}; use a string"
     return None
 
 
-def _narrow(node: Schema, close: bool) -> None:
+def _narrow(node: Schema) -> None:
     for key, neutral in _NEUTRAL.items():
         if node.get(key) == neutral:
             del node[key]
@@ -163,19 +168,27 @@ def _narrow(node: Schema, close: bool) -> None:
     for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
         if abs(bound := _number(node, key)) > _EXACT:  # as in the range of an int64
             node[key] = _EXACT if bound > 0 else -_EXACT
-        elif bound and key.startswith("exclusive") and node.get("type") != "integer":
-            # 0.99999999999999999999 is below 1 until it is parsed.
-            node[key] = bound + abs(bound) * (1e-13 if key == "exclusiveMinimum" else -1e-13)
 
-    # Few schemas say `additionalProperties: false`, and nobody who lists fields wants the model to invent more.
+    # 1.00000000000000000001 is above 1 only until it is parsed, and where the other bound is near, llguidance takes
+    # even 1. So an exclusive bound on the side of zero moves a hair. The other would lose 0.9 and 0.99 by that.
+    for key, sign in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
+        if type(node.get(key)) in (int, float) and node[key] * sign >= 0:
+            node[key] += sign * max(abs(node[key]), 1) * 1e-15
+
+
+def _close(node: Schema) -> None:
+    """Few schemas say `additionalProperties: false`, and nobody who lists fields wants the model to invent more."""
     listed = node.get("properties")
-    if close and listed and isinstance(listed, dict) and not {"patternProperties", "minProperties"} & node.keys():
+    if listed and isinstance(listed, dict) and not {"patternProperties", "minProperties"} & node.keys():
         node.setdefault("additionalProperties", any(str(name) not in listed for name in _list(node, "required")))
 
 
-def _has_huge_integer(value: Any) -> bool:
+def _would_be_altered(value: Any) -> bool:
+    """llguidance rounds a huge integer, and leaves out a character that only \\u can write."""
     if isinstance(value, dict | list):
-        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+        return any(map(_would_be_altered, [*value, *value.values()] if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return bool(re.search(r"[\x00-\x07\x0b\x0e-\x1f\x7f]", value))
     return isinstance(value, int) and abs(value) > _EXACT
 
 

@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Literal
 
 from mistral_serve.errors import InvalidRequest
@@ -95,7 +95,8 @@ def to_turns(messages: list[Message], max_json_depth: int) -> list[Turn]:
         end -= 1
     start = next((index for index in range(end) if turns[index].role != "system"), 0)
     body = turns[start:end]
-    if not any(turn.role == "user" for turn in body):
+    greeting = list(takewhile(lambda turn: turn.role != "user", body))
+    if len(greeting) == len(body) or any(turn.calls for turn in greeting):
         body.insert(0, Turn("user"))
     return merge([*turns[:start], *opening, *turns[end:], *body], ("user", "assistant"))
 

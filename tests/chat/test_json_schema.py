@@ -1,0 +1,248 @@
+"""A reply that finishes validates, and a schema that cannot promise that is refused by its keyword."""
+
+import json
+import re
+import sys
+import threading
+
+import jsonschema
+import pytest
+
+from mistral_serve.chat.grammar import MAX_SCHEMA_CHARACTERS
+from mistral_serve.errors import InvalidRequest
+from tests.chat.realistic import BOOLEAN, MODELS, SCHEMAS, among, formatted, matching, record, several, text, whole
+from tests.chat.support import accepts, allowed, read, request, user, wander
+from tests.support.pictures import circle, image_part
+
+
+def validate(reply_text, schema):
+    formats = jsonschema.FormatChecker(["date", "ipv4", "uuid"])
+    jsonschema.validate(json.loads(reply_text), schema, format_checker=formats)
+    assert not re.search(r"\s\s|\n", re.sub(r'"(\\.|[^"\\])*"', '""', reply_text)), "white space runs on"
+
+
+def answer_all(llm, names, **options):
+    """Validate each finished reply, from one batch, and return the names of those that were cut off."""
+    streams = {
+        name: llm.stream([user(f"Give an example of a {name} as JSON.")], json_schema=SCHEMAS[name], seed=1, **options)
+        for name in names
+    }
+    replies = {name: stream.result() for name, stream in streams.items()}
+    for name, reply in replies.items():
+        if reply.finish_reason == "stop":
+            validate(reply.text, SCHEMAS[name])
+    return [name for name, reply in replies.items() if reply.finish_reason != "stop"]
+
+
+def test_random_weights_are_held_to_every_schema(miniature_llm):
+    assert len(SCHEMAS) - len(answer_all(miniature_llm, SCHEMAS, temperature=1, max_tokens=150)) >= 30
+
+
+def test_the_demo_model_is_held_to_a_few_schemas(demo_llm):
+    assert not answer_all(demo_llm, ["sentiment", "payment", "unicode", "matrix"], temperature=0, max_tokens=60)
+
+
+@pytest.mark.slow
+def test_the_demo_model_is_held_to_every_schema(demo_llm):
+    cut_off = answer_all(demo_llm, SCHEMAS, temperature=0.7, max_tokens=150)
+
+    assert len(SCHEMAS) - len(cut_off) >= 30, cut_off
+
+
+def test_every_way_through_a_grammar_validates(codec, grammars):
+    for name, schema in SCHEMAS.items():
+        chat = request(json_schema=schema)
+        for seed in range(3):
+            reply = "".join(piece.text for piece in read(codec.reader(chat), wander(codec, grammars, chat, seed)))
+            validate(reply, schema)
+            for model in MODELS:
+                if model.__name__.lower() == name:
+                    model.model_validate_json(reply)
+
+
+def test_a_schema_works_with_a_picture_and_leaves_its_neighbours_in_the_batch_free(miniature_llm):
+    free = {"messages": [user("Hello")], "temperature": 0, "max_tokens": 20}
+    alone = miniature_llm.chat(**free)
+
+    held = miniature_llm.stream([user(image_part(circle("red")))], json_schema=MODELS[1], max_tokens=99, temperature=0)
+    beside = miniature_llm.chat(**free)
+
+    assert beside.token_ids == alone.token_ids
+    assert MODELS[1].model_validate_json("".join(delta.text for delta in held))
+
+
+def test_stop_strings_and_ignore_eos_cannot_spoil_the_json(miniature_llm):
+    schema = SCHEMAS["sentiment"]
+
+    reply = miniature_llm.chat([user("Hi")], json_schema=schema, stop=['"', "}"], ignore_eos=True, max_tokens=60)
+
+    assert reply.finish_reason == "stop"
+    validate(reply.text, schema)
+
+
+def test_a_reply_that_is_cut_off_says_so(miniature_llm):
+    assert miniature_llm.chat([user("Hi")], json_schema=SCHEMAS["nested"], max_tokens=3).finish_reason == "length"
+
+
+def test_after_the_value_only_a_stop_token_may_come(codec, grammars):
+    constraint = grammars[codec].constraint(codec.grammar(request(json_schema=BOOLEAN)))
+    for token_id in codec.vocabulary.encode("true"):
+        constraint.advance(token_id)
+
+    assert set(allowed(codec, constraint).nonzero()[0]) == codec.vocabulary.stop_ids
+
+
+def test_no_control_token_or_spare_row_may_stand_in_a_string(codec, grammars):
+    constraint = grammars[codec].constraint(codec.grammar(request(json_schema={"type": "string"})))
+    constraint.advance(*codec.vocabulary.encode('"'))
+
+    mask = allowed(codec, constraint)
+
+    assert not mask[list(codec.vocabulary.control_ids)].any()
+    assert not mask[len(codec.vocabulary.tokens) :].any()
+
+
+OPEN = record(a=whole(0, 9)) | {"additionalProperties": True}
+BETWEEN = {"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 2}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "object"}, '{"a": [1,2, 3]}', '{"a":  1}'),
+        ({"type": "object"}, "{}", "{\n}"),
+        ({"type": "object"}, "{}", "{} "),
+        (record(a=whole(0, 9)), '{"a": 1}', '{"a": 1, "invented": 2}'),
+        (OPEN, '{"a": 1, "b": "x"}', r'{"a": 1, "\u0061": "x"}'),
+        (record(a=BOOLEAN) | {"required": ["a", "b"]}, '{"a": true, "b": 1}', '{"a": true}'),
+        (BETWEEN, "1.99", "2.0"),
+        (BETWEEN | {"exclusiveMaximum": 1.5}, "1.2", "1"),
+        (BETWEEN | {"exclusiveMinimum": 0, "exclusiveMaximum": 0.5}, "0.001", "0"),
+        (BETWEEN | {"exclusiveMinimum": -0.5, "exclusiveMaximum": 0}, "-0.001", "-0"),
+        ({"type": "integer", "exclusiveMinimum": 0}, "1", "0"),
+        (
+            SCHEMAS["payment"],
+            '{"method": {"kind": "cash", "change": 1}}',
+            '{"method": {"kind": "cash", "change": 1}, "a": 1}',
+        ),
+        (BETWEEN, "1.000001", "1.00000000000000000001"),
+        (formatted("date"), '"2000-02-29"', '"2100-02-29"'),
+        (formatted("date-time"), '"2024-02-29T23:59:59Z"', '"2023-02-29T10:00:00Z"'),
+        (formatted("time"), '"23:59:59Z"', '"23:59:60Z"'),
+        (whole(0, 2**63 - 1), "9007199254740991", "9223372036854775808"),
+        ({"type": "array", "uniqueItems": False, "x-guidance": {"whitespace_flexible": True}}, "[1, 1]", "[1,  1]"),
+    ],
+)
+def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, good, bad):
+    assert accepts(codecs["miniature"], grammars, request(json_schema=schema), good)
+    assert not accepts(codecs["miniature"], grammars, request(json_schema=schema), bad)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        (record(tags=several(text()) | {"uniqueItems": True}), "uniqueItems"),
+        ({"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"not": {"type": "null"}}, "not"),
+        ({"if": BOOLEAN, "then": BOOLEAN}, "if"),
+        ({"contains": BOOLEAN}, "contains"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"propertyNames": text()}, "propertyNames"),
+        ({"oneOf": [text(3), text(5)]}, "oneOf"),
+        ({"oneOf": [record(a=BOOLEAN), record(b=BOOLEAN)]}, "oneOf"),
+        (matching("^(?=a).*$"), "pattern"),
+        (matching("("), "pattern"),
+        (formatted("regex"), "format"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"$ref": "#/components/a", "components": {"a": {"minProperties": 2}}}, "minProperties"),
+        ({"type": "number", "multipleOf": 0.01}, "multipleOf"),
+        ({"const": 2**53 + 1}, "const"),
+        (among("a\x01"), "enum"),
+        (among(), "enum"),
+        (whole(3, 1), "minimum"),
+        (whole(2**60, 2**61), "minimum"),
+        ({"type": "text"}, "type"),
+        ({"required": True}, "required"),
+        ({"$ref": "#/$defs/Missing"}, "$ref"),
+        ({"$ref": "#"}, "$ref"),
+        (record(a={"$ref": "other.json#/a"}), "$ref"),
+        ({"const": {1, 2}}, "not JSON"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_its_keyword(miniature_llm, schema, keyword):
+    with pytest.raises(InvalidRequest) as refusal:
+        miniature_llm.stream([user("Hi")], json_schema=schema)
+
+    assert refusal.value.field == "json_schema"
+    assert keyword in refusal.value.cause
+    assert "%json" not in refusal.value.cause
+
+
+def test_nothing_is_fetched(codecs):
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"
+        with pytest.raises(InvalidRequest, match="nothing is fetched"):
+            codecs["miniature"].grammar(request(json_schema={"$ref": url}))
+        assert codecs["miniature"].grammar(request(json_schema={"$schema": url, "$id": url, "type": "null"}))
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def chain(length):
+    links = {str(index): record(next={"$ref": f"#/$defs/{index + 1}"}) for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): BOOLEAN}}
+
+
+def test_a_schema_that_would_crash_the_compiler_is_refused(codecs, grammars):
+    codec = codecs["miniature"]
+
+    assert accepts(codec, grammars, request(json_schema=chain(50)), '{"next": ' * 50 + "true" + "}" * 50)
+    with pytest.raises(InvalidRequest, match="too complex"):
+        codec.grammar(request(json_schema=chain(3000)))
+
+
+def test_the_limit_on_a_schemas_length(codecs):
+    padding = MAX_SCHEMA_CHARACTERS - len('{"title": ""}')
+
+    assert codecs["miniature"].grammar(request(json_schema={"title": "x" * padding}))
+    with pytest.raises(InvalidRequest, match="500,000 characters"):
+        codecs["miniature"].grammar(request(json_schema={"title": "x" * (padding + 1)}))
+
+
+def test_a_grammar_is_compiled_once_and_each_reply_has_its_own_place_in_it(codecs, grammars):
+    codec = codecs["miniature"]
+    first = grammars[codec].constraint(codec.grammar(request(json_schema=among("once"))))
+    at_start, compiled = allowed(codec, first), grammars[codec]._compiled.cache_info().misses
+    first.advance(at_start.argmax())
+
+    second = grammars[codec].constraint(codec.grammar(request(json_schema=among("once"))))
+
+    assert grammars[codec]._compiled.cache_info().misses == compiled
+    assert (allowed(codec, second) == at_start).all()
+    assert (allowed(codec, first) != at_start).any()
+
+
+def test_other_threads_run_while_a_grammar_compiles(codecs, grammars):
+    codec, done, seen = codecs["miniature"], threading.Event(), set()
+    chat = request(json_schema=record(**{f"field{n}": matching(f"^[a-z]{{{n % 40}}}{n}$") for n in range(1500)}))
+
+    def compile_it():
+        grammars[codec].constraint(codec.grammar(chat))
+        done.set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that this thread runs only where the other gives up the GIL by itself
+    try:
+        thread = threading.Thread(target=compile_it)
+        thread.start()
+        while thread.is_alive():
+            if frame := sys._current_frames().get(thread.ident):
+                seen.add(frame.f_code.co_name)
+            done.wait(0.001)
+    finally:
+        sys.setswitchinterval(interval)
+
+    assert {"enforceable", "_compile"} <= seen
