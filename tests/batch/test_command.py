@@ -113,7 +113,8 @@ def test_on_ray_a_killed_worker_loses_and_doubles_no_row(miniature, miniature_ll
 
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's sockets go there, and their paths have 107 bytes
-        environment |= {"RAY_TMPDIR": short, "HF_HUB_OFFLINE": "1"}
+        environment |= {"RAY_TMPDIR": short, "HOME": short, "HF_HUB_OFFLINE": "1"}  # it saves a token in HOME
+        environment["RAY_worker_niceness"] = "0"  # at Ray's own 15, workers starve on a busy machine
         with started(arguments, tmp_path, env=environment) as process:
             wait_until(lambda: len(journaled_rows(output)) > 3 and busy(), process)
             workers = engines()
@@ -124,6 +125,7 @@ def test_on_ray_a_killed_worker_loses_and_doubles_no_row(miniature, miniature_ll
             assert process.wait(timeout=600) == 1
 
     assert "57 answered, 3 kept from earlier runs, 1 failed" in (tmp_path / "stderr").read_text()
+    assert "died or was killed while executing a task" in (tmp_path / "stderr").read_text()
     assert (tmp_path / "stdout").read_text() == ""
     assert sorted(journaled_rows(output)) == list(range(1, len(rows) + 1))
     contents = [[pictures.image_part(image)] * bool(row["image"]) + [row["prompt"]] for row in rows]

@@ -22,13 +22,16 @@ log = logging.getLogger(__name__)
 # A worker takes two engine batches at once, as this many blocks. A block lasts as long as its slowest row, so with one
 # large block the engine would run nearly empty before each next one.
 BLOCKS_PER_WORKER = 8
-RESTARTS = 3  # Ray's default is no limit, under which one row that kills its worker loops for ever
+# Ray restarts a dead worker and resends its blocks without limit, which suits nodes that come and go. This ends the
+# loop where a row kills each worker that it meets. It leaves time to download the model.
+STALL_MINUTES = 60
 
 
 @contextmanager
 def ray_engines(work: Work, tasks: Iterator[Task], workers: int | None = None) -> Iterator[Answers]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
+    from ray.data.exceptions import ExecutionTimeoutError
 
     # With no address, Ray would join whichever cluster was last started on this machine.
     address = os.environ.get("RAY_ADDRESS") or "local"
@@ -45,6 +48,11 @@ def ray_engines(work: Work, tasks: Iterator[Task], workers: int | None = None) -
         count, resources = plan_workers(ray.cluster_resources(), work.settings.device, workers)
         log.info("Loading the model in %s Ray worker(s), on %s.", count, "GPUs" if resources["num_gpus"] else "CPUs")
         yield _answers(_portable(work), tasks, count, resources)
+    except ExecutionTimeoutError as error:
+        raise EngineError(
+            f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or keep dying. Ray's logs say "
+            "why. Run the same command again to carry on"
+        ) from error
     except ray.exceptions.RayError as error:
         cause = str(error).strip().rpartition("\n")[2]  # above it is a traceback
         raise EngineError(f"Ray gave up ({cause}). Run the same command again to carry on") from error
@@ -79,7 +87,7 @@ def _answers(work: Work, tasks: Iterator[Task], workers: int, resources: dict[st
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    context.execution_no_progress_timeout_s = -1  # its half hour is too short to download 48 GB on some days
+    context.execution_no_progress_timeout_s = 60 * STALL_MINUTES
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
     rows = math.ceil(2 * work.settings.max_batch_size / BLOCKS_PER_WORKER)
@@ -97,8 +105,6 @@ def _answers(work: Work, tasks: Iterator[Task], workers: int, resources: dict[st
         compute=pool,
         batch_size=rows,
         batch_format="pyarrow",
-        max_restarts=RESTARTS,
-        max_task_retries=RESTARTS,
         **resources,
     )
     # No prefetching, which would hold finished rows back from the journal.

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
             options.require_extra("ray")
             from mistral_serve.entrypoints.batch.cluster import ray_engines
 
-            summary = batch.run(job, settings, partial(ray_engines, workers=args.workers))
+            with redirect_stdout(sys.stderr):  # where Ray reports a worker's death
+                summary = batch.run(job, settings, partial(ray_engines, workers=args.workers))
         else:
             summary = batch.run(job, settings)
     except KeyboardInterrupt:
