@@ -56,10 +56,10 @@ def prepared_folder(settings: Settings) -> Path:
         if not _is_whole(folder, recipe):
             # Loading afresh is no slower than waiting for the replica that is at work, and cannot hang on it.
             with one_writer(folder.parent, wait=False):
+                if folder.exists() and not _is_whole(folder, recipe):
+                    log.warning("%s is damaged, and is made again", folder)
+                    discard(folder)
                 if not _is_whole(folder, recipe):
-                    if folder.exists():
-                        log.warning("%s is damaged, and is made again", folder)
-                        discard(folder)
                     _make(folder, source, recipe, settings)
         return folder
     except BlockingIOError:
