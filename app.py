@@ -58,8 +58,9 @@ class InferlessPythonModel:
         if not isinstance(request, list):
             return ResponseObjects(**answer(self.llm, dict(request)))
         answers = answer_batch(self.llm, [dict(each) for each in request])
-        # The platform documents batches only for dicts, so a batch is answered in the form that it came in.
-        return answers if all(isinstance(each, dict) for each in request) else [ResponseObjects(**a) for a in answers]
+        if all(isinstance(each, dict) for each in request):  # the only form of a batch that the platform documents
+            return answers
+        return [ResponseObjects(**fields) for fields in answers]
 
     def finalize(self, *args: object) -> None:
         if hasattr(self, "llm"):

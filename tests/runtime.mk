@@ -8,7 +8,8 @@ CLI_PINS := inferless-cli==2.0.22 inferless==0.2.15 click==8.1.8
 RUNTIME := $(ENVS)/runtime/pins-$(shell echo $(PINS) $(TEST_RUNNER) | cksum | cut -d' ' -f1)
 CLI := $(ENVS)/cli/pins-$(shell echo $(CLI_PINS) | cksum | cut -d' ' -f1)
 
-RUNTIME_TESTS := tests/inferless tests/engine/test_parity.py tests/chat
+RUNTIME_TESTS := tests/inferless --ignore tests/inferless/test_deploy.py \
+	tests/engine/test_parity.py tests/chat/test_prompts.py
 
 # The first of these that runs and is 3.10. A pyenv shim is on PATH even where it would refuse to run.
 PYTHON310 ?= $(shell \

@@ -24,6 +24,7 @@ from pathlib import Path
 
 TELEMETRY_HOSTS = ("us.i.posthog.com", "app.glitchtip.com")
 HOSTS = ("api.inferless.com", "serverless-v3.inferless.com", "uploads.test", *TELEMETRY_HOSTS)
+MACHINE_VARIABLES = ("HF_ENDPOINT", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 CLI_VERSION = "2.0.22"
 COMMIT = "c0ffee" + "0" * 34
 ACCESS_TOKEN = ".".join(
@@ -148,13 +149,17 @@ class Platform:
                 [sys.executable, "-I", Path(__file__).with_name("container.py"), "remote-run"],
                 input=payload["execution_data"],
                 cwd=f"{scratch}/app",
-                env={"HOME": scratch} | {name: os.environ[name] for name in ("HF_ENDPOINT", "OMP_NUM_THREADS")},
+                env={"HOME": scratch} | {name: os.environ[name] for name in MACHINE_VARIABLES},
                 capture_output=True,
                 text=True,
             )
         failure = {"error": result.stderr, "error_msg": "The run failed"}
         output = failure if result.returncode else {"result": json.loads(result.stdout)}
         return f"event:INFERENCE_COMPLETED\nresult:{json.dumps({'result': json.dumps(output)})}\n"
+
+
+def _oid(file):
+    return hashlib.sha1(file.encode()).hexdigest()
 
 
 def _find(table, key):
@@ -214,11 +219,13 @@ class Handler(BaseHTTPRequestHandler):
             self._send(200, {})
         elif api:
             sizes = {file: path.stat().st_size for file, path in files.items()}
-            self._send(200, [{"type": "file", "path": file, "oid": file, "size": size} for file, size in sizes.items()])
+            self._send(
+                200, [{"type": "file", "path": file, "oid": _oid(file), "size": size} for file, size in sizes.items()]
+            )
         else:
             path = _find(files, rest.rpartition("/")[2])
             self.server.platform.state["downloads"].append(path.name)
-            self._send(200, path.read_bytes(), **{"ETag": f'"{path.name}"', "X-Repo-Commit": COMMIT})
+            self._send(200, path.read_bytes(), **{"ETag": _oid(path.name), "X-Repo-Commit": COMMIT})
 
     def _body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))

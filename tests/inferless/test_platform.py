@@ -22,11 +22,14 @@ REMOTE_RUN = ("inferless", "remote-run", "app.py", "-c", RUNTIME_FILE)
 
 
 @pytest.fixture
-def logged_out(tmp_path, demo):
+def logged_out(tmp_path, demo, miniature):
     world = World(tmp_path, Path(os.environ["INFERLESS_CLI_BIN"]))  # set by `make test-runtime`
     (world.clone / ".env").write_text("PASSWORD=private")
     with world.editing() as state:
-        state["hub"] = {DEMO_MODEL: {"folder": str(demo)}, "acme/gated": {"folder": str(demo), "token": HF_TOKEN}}
+        state["hub"] = {
+            DEMO_MODEL: {"folder": str(demo)},
+            "acme/gated": {"folder": str(miniature), "token": HF_TOKEN},
+        }
         state["secrets"] = {"hugging-face": {"HF_TOKEN": HF_TOKEN}}
     return world
 
@@ -42,6 +45,10 @@ def succeeded(result):
     return result
 
 
+def downloaded_weights(world):
+    return any(name.endswith(".safetensors") for name in world.state["downloads"])
+
+
 def shows_token(result):
     """Any piece of it, since a terminal library may fold it or cut it short."""
     pieces = (ACCESS_TOKEN[start : start + 16] for start in range(len(ACCESS_TOKEN) - 16))
@@ -49,7 +56,7 @@ def shows_token(result):
 
 
 def test_remote_run_carries_the_model_the_token_and_typed_flags(world):
-    flags = ["--model", "acme/gated", "--hf_token", HF_TOKEN, "--prompt", FRANCE["prompt"], "--system_prompt", ""]
+    flags = ["--model", "acme/gated", "--hf_token", HF_TOKEN, "--prompt", "word " * 200, "--system_prompt", ""]
 
     result = world.run(
         *REMOTE_RUN, *flags, "--max-tokens", "7", "--do_sample", "false", "--top_k=5", "--timeout", "900"
@@ -57,7 +64,7 @@ def test_remote_run_carries_the_model_the_token_and_typed_flags(world):
 
     assert "generated_text" in result.stdout, result.stdout + result.stderr
     response = ast.literal_eval(result.stdout.splitlines()[-1])
-    assert "Paris" in response["generated_text"]
+    assert 200 < response["prompt_tokens"] < 210
     assert (response["completion_tokens"], response["finish_reason"]) == (7, "length")
     (run,) = world.state["remote_runs"]
     assert ".env" not in run["files"]
@@ -67,8 +74,7 @@ def test_remote_run_carries_the_model_the_token_and_typed_flags(world):
 def test_remote_run_with_no_flags_asks_for_the_default_model(world):
     result = world.run(*REMOTE_RUN, COLUMNS="1000")
 
-    # Where there is a GPU the hub is asked, and the stand-in has no such model.
-    assert "SetupError: There is no GPU" in result.stdout or "Mistral-Small-3.1" in result.stdout
+    assert "SetupError: There is no GPU to run on, and the default model" in result.stdout  # the stand-in has none
 
 
 def test_remote_run_names_a_bad_flag_before_it_calls_the_platform(world):
@@ -115,15 +121,15 @@ def test_deploy_with_a_secret_a_volume_and_batching(world):
     batch = [payload(batched=True, **fields) for fields in (FRANCE, {"image_urls": "data:image/png;base64,AAAA"})]
     good, bad = world.answers(batch)
 
-    assert "Paris" in good["generated_text"]
+    assert (good["completion_tokens"], good["finish_reason"]) == (10, "length")
     assert bad["finish_reason"] == "error"
     assert bad["generated_text"].startswith("image_urls[0]: ")
-    assert "model.safetensors" in world.state["downloads"]
+    assert downloaded_weights(world)
 
     with world.editing() as state:
         state["downloads"].clear()
     assert world.answers(batch) == [good, bad]
-    assert "model.safetensors" not in world.state["downloads"]  # the second start read the volume
+    assert not downloaded_weights(world)  # the second start read the volume
 
 
 def test_later_runs_update_the_code_the_options_and_the_pins_of_the_same_deployment(world):

@@ -60,6 +60,7 @@ class World:
             "PATH": f"{self.cli_bin}:{os.defpath}" if self.cli_bin else str(self.home),
             "PYTHON_KEYRING_BACKEND": "keyring.backends.null.Keyring",
             "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
             "LANG": "C.UTF-8",
             "DO_NOT_TRACK": "1",
         }
