@@ -38,7 +38,8 @@ def decode_batch(inputs: Tensor, route: DecodeRoute) -> Batch:
 def mixed_batch(chunks: list[Chunk], route: DecodeRoute, device: torch.device) -> Batch:
     """Any chunks, in their order. Sorted by `batch_order`, they need the fewest attention calls."""
     columns: list[tuple[int, int, int]] = []
-    segments, outputs, images = [], [], []
+    outputs: list[int] = []
+    segments, images = [], []
     for group in _groups(chunks):
         first = group[0]
         if _is_one_row(first):

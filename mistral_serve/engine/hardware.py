@@ -50,6 +50,11 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def adopt(device: torch.device) -> None:
+    """Make a GPU the calling thread's own. Triton and graphs take no device argument."""
+    torch.cuda.set_device(device)
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for the device. This raises if a fault has left it unusable."""
     if device.type == "cuda":

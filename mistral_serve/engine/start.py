@@ -119,12 +119,14 @@ def warm_up(settings: Settings, runner: Runner) -> None:
     decoder = runner.decoder
     if decoder.device.type != "cuda":
         return
+    hardware.adopt(decoder.device)
     _place_triton_cache(settings)
     runner.route = checked_route(decoder)
     if settings.cuda_graphs:
         contexts = GATHER_CONTEXTS if runner.route is gather_decode else [decoder.max_positions]
         rows, capture = max(settings.max_batch_size, 1 + MAX_DRAFTS), hardware.cuda_capture(decoder.device)
         runner.graphs = capture_graphs(decoder, runner.cache, runner.route, capture, rows, contexts)
+    hardware.release_memory(decoder.device)
 
 
 def checked_route(decoder: Decoder) -> DecodeRoute:
@@ -138,8 +140,7 @@ def checked_route(decoder: Decoder) -> DecodeRoute:
         from mistral_serve.engine.paged_kernel import paged_decode
 
         cache = noise(80, BLOCK_SIZE, 2 * decoder.kv_heads, decoder.dim)
-        # A row count for each number of splits, so that every variant is also compiled before a request needs it.
-        for rows in (1, 4, 8, 16, 32):
+        for rows in (1, 5, 64):  # the most splits, some, and one
             tables = torch.randint(80, (rows, 72), generator=generator).to(decoder.device)
             positions = torch.linspace(72 * BLOCK_SIZE - 3, 0, rows).long().to(decoder.device)
             queries = noise(rows, decoder.heads, decoder.dim)

@@ -39,7 +39,7 @@ class Capturable(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         syncs = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
         random = torch.Tag.nondeterministic_seeded in operator.tags and "scaled_dot_product" not in str(operator)
-        assert not (syncs or random or "lift_fresh" in str(operator)), f"{operator} cannot be captured"
+        assert not any([syncs, random, "lift_fresh" in str(operator)]), f"{operator} cannot be captured"
         result = operator(*args, **kwargs or {})
         devices = {tensor.device.type for tensor in tensors(args, kwargs, result)}
         assert devices <= {self.device}, f"{operator} cannot be captured: it meets {devices}"

@@ -75,7 +75,7 @@ def test_a_decode_step_at_the_real_shapes_can_be_captured(rows, route):
 )
 def test_the_guard_catches_planted_faults(fault):
     x = torch.ones(4, device="meta")
-    with pytest.raises((AssertionError, RuntimeError), match="captured|device"), Capturable("meta"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"captured|device"), Capturable("meta"):
         fault(x)
 
 

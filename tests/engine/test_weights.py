@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mistral_serve import Settings, SetupError
-from mistral_serve.engine import weights
+from mistral_serve.engine import linear, weights
 from tests.support import models
 from tests.support.engines import engine_for, generate, random_ids, reference_for
 
@@ -58,6 +58,13 @@ def test_damaged_weights_are_refused(miniature, tmp_path, damage, cause):
         save_file(dict(list(load_file(miniature / shard.name).items())[1:]), shard)
     with pytest.raises(SetupError, match=cause):
         reference_for(folder)
+
+
+def test_the_repacked_cpu_kernel_is_right_or_not_used(miniature):
+    module = reference_for(miniature, torch.bfloat16, quantization="nf4").get_decoder().layers[0].mlp.up_proj
+    layer, x = linear.fuse([module], torch.bfloat16), torch.linspace(-1, 1, 3 * 64).view(3, 64)
+    expected = x @ layer.expanded(torch.float32).T
+    assert (linear.repacked(layer)(x.bfloat16()) - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_4_bit_folder_with_the_older_module_names_keeps_its_vision_tower(miniature, tmp_path):

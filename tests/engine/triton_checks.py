@@ -13,7 +13,7 @@ from mistral_serve.engine.batching import POSITION, TABLE
 def interpret():
     torch.manual_seed(0)
     for dtype, tolerance, heads, kv_heads, dim, positions, programs in [
-        (torch.float32, 1e-5, 32, 8, 128, [0, 63, 64, 300], 64),  # the real shapes, in two splits
+        (torch.float32, 1e-5, 32, 8, 128, [0, 63, 64, 300], 96),  # the real shapes, in three splits
         (torch.float16, 5e-3, 9, 3, 64, [1100], 256),  # sixteen splits, of which two take a second tile
         (torch.float32, 1e-5, 4, 2, 32, [15, 16, 200], 1),
     ]:
@@ -35,14 +35,14 @@ def compile_for_a100():
 
     types = {"queries": "*bf16", "cache": "*bf16", "output": "*bf16", "tables": "*i64", "positions": "*i64"}
     types |= {"shares": "*fp32", "log_weights": "*fp32", "scale": "fp32"}
-    for splits in (1, 16):
-        real = {"KV_HEADS": 8, "GROUP": 4, "DIM": 128, "BLOCK_SIZE": 16, "TILE": paged_kernel.TILE, "SPLITS": splits}
-        for kernel in (paged_kernel.attend_split, paged_kernel.merge_splits):
-            signature = {name: "constexpr" if name in real else types.get(name, "i32") for name in kernel.arg_names}
-            constants = {name: real[name] for name in kernel.arg_names if name in real}
-            built = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 80, 32))
-            assert built.asm["cubin"]
-            assert built.metadata.shared <= 99 * 1024  # what an A10G allows; an A100 has more
+    real = {"KV_HEADS": 8, "GROUP": 4, "DIM": 128, "BLOCK_SIZE": 16}
+    real |= {"TILE": paged_kernel.TILE, "MAX_SPLITS": paged_kernel.MAX_SPLITS}
+    for kernel in (paged_kernel.attend_split, paged_kernel.merge_splits):
+        signature = {name: "constexpr" if name in real else types.get(name, "i32") for name in kernel.arg_names}
+        constants = {name: real[name] for name in kernel.arg_names if name in real}
+        built = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 80, 32))
+        assert built.asm["cubin"]
+        assert built.metadata.shared <= 99 * 1024  # what an A10G allows; an A100 has more
 
 
 if __name__ == "__main__":
