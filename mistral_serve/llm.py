@@ -48,6 +48,8 @@ class LLM:
         self._engine = start.start_engine(settings)
         self._grammars = Grammars(self._codec.vocabulary, self._engine.vocabulary_size)
         self._slots = threading.BoundedSemaphore(settings.max_in_flight)
+        # Not asyncio's own pool, which has only a few threads and also resolves host names.
+        self._preparers = ThreadPoolExecutor(32, thread_name_prefix="prepare")
         self.context_length = self._engine.context_length
 
     def chat(self, messages: Iterable[Any], **options: Any) -> Reply:
@@ -101,7 +103,7 @@ class LLM:
                     raise Overloaded(f"the limit of {self.settings.max_in_flight} requests in flight is reached")
                 held += 1
             images = await fetch_images(request, self.settings)
-            prompt, constraint = await asyncio.to_thread(self._prepare, request, images)
+            prompt, constraint = await asyncio.wrap_future(self._preparers.submit(self._prepare, request, images))
             generations = []
             for choice in range(choices):
                 generations.append(self._start(request, prompt, constraint and constraint.copy(), choice))

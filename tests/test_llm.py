@@ -1,0 +1,170 @@
+"""The Python API."""
+
+import asyncio
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from mistral_serve import LLM, ChatRequest, EngineError, InvalidRequest, Settings, SetupError
+from mistral_serve.errors import Overloaded
+from tests.support import pictures
+from tests.support.engines import EXACT
+
+HELLO = [{"role": "user", "content": "Hello, how are you?"}]
+SHORT = {"max_tokens": 12, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def small_llm(miniature):
+    with LLM(Settings(model=str(miniature), max_in_flight=2, **EXACT | {"kv_cache_tokens": 64})) as llm:
+        yield llm
+
+
+def test_a_reply_and_its_stream_agree(miniature_llm):
+    reply, deltas = miniature_llm.chat(HELLO, **SHORT), list(miniature_llm.stream(HELLO, **SHORT))
+    assert reply.prompt_token_ids == [1, 3, 22177, 1044, 2606, 1584, 1636, 1063, 4]
+    assert "".join(delta.text for delta in deltas) == reply.text
+    assert [delta.token_id for delta in deltas] == reply.token_ids
+    assert [delta.finish_reason for delta in deltas] == [None] * 11 + ["length"]
+
+
+def test_async_iteration_and_a_blocking_call_both_work_inside_an_event_loop(miniature_llm):
+    messages = [{"role": "user", "content": [pictures.image_part(pictures.noise(60, 60)), "What is it?"]}]
+
+    async def both():
+        streamed = [delta.token_id async for delta in miniature_llm.stream(messages, **SHORT)]
+        return streamed, miniature_llm.chat(messages, **SHORT).token_ids
+
+    streamed, whole = asyncio.run(both())
+    assert streamed == whole
+    assert len(whole) == 12
+
+
+def test_calls_from_many_threads_get_their_own_answers(miniature_llm):
+    def ask(seed):
+        return miniature_llm.chat(HELLO, max_tokens=12, temperature=1, seed=seed).token_ids
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(ask, range(8)))
+    assert together == [ask(seed) for seed in range(8)]
+    assert len(set(map(tuple, together))) == 8
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"temperature": 3},
+        {"top_p": 0.05},
+        {"top_k": 2},
+        {"repetition_penalty": 0.2},
+        {"presence_penalty": -2},
+        {"frequency_penalty": -2},
+        {"seed": 2},
+    ],
+    ids=str,
+)
+def test_every_sampling_field_takes_effect_and_null_is_its_default(miniature_llm, option):
+    base = {"max_tokens": 40, "seed": 1}
+    usual = miniature_llm.chat(HELLO, **base).token_ids
+    assert miniature_llm.chat(HELLO, **dict.fromkeys(option) | base).token_ids == usual
+    if "presence_penalty" in option or "frequency_penalty" in option:
+        base["repetition_penalty"] = 0.6  # among 131,072 random logits, no token comes near to repeating by itself
+        usual = miniature_llm.chat(HELLO, **base).token_ids
+    assert miniature_llm.chat(HELLO, **base | option).token_ids != usual
+
+
+def test_a_stop_string_ends_the_request_although_nobody_reads(miniature_llm):
+    text = miniature_llm.chat(HELLO, **SHORT).text
+    reply = miniature_llm.chat(HELLO, temperature=0, stop=text[10:16])
+    assert (reply.text, reply.finish_reason) == (text[:10], "stop")
+    assert len(reply.token_ids) < 12
+
+
+def test_the_reply_ends_at_the_models_stop_token_unless_told_to_ignore_it(demo_llm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = demo_llm.chat(question, temperature=0, max_tokens=30)
+    assert "Paris" in reply.text
+    assert (reply.finish_reason, reply.token_ids[-1]) == ("stop", 49279)
+    longer = len(reply.token_ids) + 2
+    assert len(demo_llm.chat(question, temperature=0, max_tokens=longer, ignore_eos=True).token_ids) == longer
+
+
+def test_cached_tokens_are_reported_and_change_nothing(miniature_llm):
+    messages = [{"role": "system", "content": "You count sheep for a living. " * 10}, *HELLO]
+    first, second = (miniature_llm.chat(messages, **SHORT) for _ in range(2))
+    assert first.token_ids == second.token_ids
+    assert (first.cached_tokens, second.cached_tokens) == (0, (len(first.prompt_token_ids) - 1) // 16 * 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": -1}, "temperature: input should be greater than or equal to 0"),
+        ({"top_p": float("nan")}, "top_p: input should be"),
+        ({"max_tokens": True}, "max_tokens: input should be a number"),
+        ({"max_token": 5}, "max_token: no such option"),
+        ({"stop": ["x"] * 65}, "stop: .*64"),
+        ({"stop": "x" * 1001}, r"stop\[0\]: .*1000"),
+        ({"messages": []}, "messages: "),
+        ({"messages": "Hello"}, "messages: input should be a valid list"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, r"messages\[0\].role: "),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, r"messages\[0\].content\[0\]: .*'audio'"),
+    ],
+)
+def test_a_mistake_names_its_field(miniature_llm, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        miniature_llm.chat(**{"messages": HELLO} | options)
+
+
+def test_max_tokens_may_fill_the_context_but_not_pass_it(small_llm):
+    assert small_llm.context_length == 64
+    assert len(small_llm.chat(HELLO).token_ids) == len(small_llm.chat(HELLO, max_tokens=55).token_ids) == 55
+    for _ in range(3):  # more often than there are places, so a leaked one would hang
+        with pytest.raises(InvalidRequest, match=r"max_tokens: .* leaves 55"):
+            small_llm.chat(HELLO, max_tokens=56)
+
+
+def test_past_the_in_flight_limit_callers_wait_and_only_the_server_is_refused(small_llm):
+    request = ChatRequest(messages=HELLO, **SHORT)
+    unread = [small_llm.submit(request) for _ in range(6)]
+    assert len({generation.result().text for generation in unread}) == 1
+    with pytest.raises(Overloaded):
+        asyncio.run(small_llm._submit_async(request, choices=3))
+    assert [len(g.result().token_ids) for g in asyncio.run(small_llm._submit_async(request, choices=2))] == [12, 12]
+
+
+def test_leaving_a_stream_cancels_it(miniature_llm):
+    generation = miniature_llm.stream(HELLO)
+    for _ in generation:
+        break
+    with pytest.raises(EngineError, match="cancelled"):
+        generation.result()
+    assert miniature_llm._stats().blocks_used == 0
+
+
+def test_closing_frees_the_model_and_ends_the_thread(miniature):
+    threads = set(threading.enumerate())
+    with LLM(Settings(model=str(miniature), **EXACT)) as llm:
+        runner = llm._engine._runner
+        held = [weakref.ref(tensor) for tensor in (runner.cache[0], runner.decoder.embeddings, runner.vision._tower)]
+        del runner
+        reply = llm.stream(HELLO, **SHORT)
+        reply.result()
+    llm.close()
+    gc.collect()
+    assert [reference() for reference in held] == [None] * 3
+    assert not [thread for thread in set(threading.enumerate()) - threads if thread.name == "engine"]
+    with pytest.raises(EngineError, match="closed"):
+        llm.chat(HELLO)
+
+
+def test_with_no_gpu_the_default_model_is_neither_downloaded_nor_swapped(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SetupError, match=r"no GPU.*--model demo"):
+        LLM()
+    with pytest.raises(SetupError, match="no CUDA GPU"):
+        LLM(Settings(model="demo", device="cuda"))
