@@ -24,7 +24,8 @@ def hardware_name() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     bfloat16 = "with" if cpu_has_bfloat16() else "no"
-    return f"{named[1] if named else platform.processor()} ({torch.backends.cpu.get_cpu_capability()}, {bfloat16} AVX512-BF16)"
+    name = named[1] if named else platform.processor()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {bfloat16} AVX512-BF16)"
 
 
 class PeakMemory:

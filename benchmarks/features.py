@@ -1,0 +1,155 @@
+"""The prefix cache, prompt lookup, fairness and memory growth, each beside its own absence in one run."""
+
+import argparse
+import time
+from contextlib import closing
+from itertools import pairwise
+from statistics import median
+
+import psutil
+import torch
+import transformers
+
+from benchmarks.common import MiB, PeakMemory, hardware_name, in_new_process, print_table
+from mistral_serve import LLM, Settings
+from mistral_serve.engine import start
+from mistral_serve.engine.loop import Engine
+from tests.support import engines, models, pictures
+
+PASSAGE = (
+    "The ferry to Hartholm leaves the north pier at 7:40 on weekdays and at 9:15 on Sundays. Tickets cost 14 crowns "
+    "for adults and 6 for children, and bicycles travel free. In winter the last boat returns at 16:30, so walkers "
+    "should leave the lighthouse by three. Dogs must be kept on a lead near the nesting grounds."
+)
+COPYING = [
+    {"role": "user", "content": "Repeat this text exactly:\nThe shop opens at nine and closes at six."},
+    {"role": "assistant", "content": "The shop opens at nine and closes at six."},
+    {"role": "user", "content": f"Repeat this text exactly:\n{PASSAGE}"},
+]
+OTHER = ["Describe a lighthouse.", "Why is the sky blue?", "Write a short story about a fox.", "How do I boil an egg?"]
+
+
+def engine_of(model: object, **settings: object) -> closing[Engine]:
+    return closing(
+        start.start_engine(Settings.model_validate({"model": str(model), "kv_cache_tokens": 8192} | settings))
+    )
+
+
+def prefix() -> None:
+    """Time to the first token of a new question after a 1,000-token prefix."""
+
+    def first_token(prompt: list[int]) -> float:
+        began = time.perf_counter()
+        engines.generate(engine, [prompt], 1)
+        return time.perf_counter() - began
+
+    with engine_of(models.transplant()) as engine:
+        first_token(engines.random_ids(20))
+        prefixes = [engines.random_ids(1000, seed) for seed in range(1, 4)]
+        cold, warm = (
+            median(first_token(shared + engines.random_ids(16, question)) for shared in prefixes) for question in (8, 9)
+        )
+    print_table(
+        ["First token, new prefix", "Repeated prefix", "Ratio"],
+        [[f"{cold:.2f} s", f"{warm:.3f} s", f"{cold / warm:.1f}"]],
+    )
+
+
+def lookup() -> None:
+    """Whole greedy replies with and without prompt lookup, in alternation, their prompts' time included."""
+    rows = []
+    with LLM(Settings(model=str(models.transplant()), kv_cache_tokens=2048, prefix_cache=False)) as llm:
+        for task, conversations in (
+            ("copying", [COPYING]),
+            ("other", [[{"role": "user", "content": q}] for q in OTHER]),
+        ):
+            seconds: dict[bool, list[float]] = {False: [], True: []}
+            replies = {}
+            for guessing in (False, True) * 5:
+                llm._engine._scheduler.prompt_lookup = guessing
+                began = time.perf_counter()
+                replies[guessing] = [llm.chat(c, max_tokens=80, temperature=0).token_ids for c in conversations]
+                seconds[guessing].append(time.perf_counter() - began)
+            plain, guessed = (sum(map(len, replies[key])) / median(seconds[key]) for key in (False, True))
+            rows.append(
+                [task, f"{plain:.1f}", f"{guessed:.1f}", f"{guessed / plain:.2f}", replies[False] == replies[True]]
+            )
+    print_table(["Task", "Tokens/s without lookup", "With", "Ratio", "Same tokens"], rows)
+
+
+def fairness() -> None:
+    """The worst gap between a stream's tokens while another request's prompt is computed."""
+    text = {"type": "text", "text": PASSAGE * 25}
+    picture = pictures.image_part(pictures.noise(1540, 1540))
+    rows = []
+    for name, model, part in (("long prompt", models.transplant(), text), ("image", "demo", picture)):
+        with LLM(Settings(model=str(model), kv_cache_tokens=8192)) as llm:
+            stream = llm.stream([{"role": "user", "content": "Count."}], ignore_eos=True, temperature=1, seed=0)
+            deltas = iter(stream)
+            for _ in range(20):
+                next(deltas)
+            began = time.monotonic()
+            reply = llm.chat([{"role": "user", "content": [part]}], max_tokens=1)
+            took = time.monotonic() - began
+            next(deltas)
+            gaps = [later - earlier for earlier, later in pairwise(stream._token_times)]
+            stream.cancel()
+        rows.append(
+            [
+                f"{name}, {len(reply.prompt_token_ids):,} tokens",
+                *(f"{s:.3f}" for s in (took, median(gaps[:19]), max(gaps))),
+            ]
+        )
+    print_table(["The other request", "It takes, s", "Usual gap, s", "Worst gap, s"], rows)
+
+
+def prompt_memory(length: int) -> float:
+    set_up()
+    with engine_of(models.transplant()) as engine:
+        engines.generate(engine, [engines.random_ids(8, seed=1)], 2)
+        with PeakMemory(engine._device) as idle:
+            pass
+        with PeakMemory(engine._device) as busy:
+            engines.generate(engine, [engines.random_ids(length)], 2)
+    return busy.mib - idle.mib
+
+
+def growth() -> None:
+    """Memory that a prompt needs beyond the weights and the cache, which are fixed at start-up."""
+    rows = [[f"{length:,}", f"{in_new_process(prompt_memory, length):.0f}"] for length in (500, 2500, 5000)]
+    print_table(["Prompt tokens", "Extra MiB at the peak"], rows)
+
+
+def flatness() -> None:
+    """Resident memory over 1,000 distinct requests."""
+    process, rows = psutil.Process(), []
+    before = process.memory_info().rss
+    with engine_of(models.transplant(), kv_cache_tokens=2048) as engine:
+        rows.append(["imports", f"{before / MiB:,.0f}"])
+        for done in range(0, 1001, 20):
+            if done in (0, 100, 500, 1000):
+                rows.append([f"{done:,} requests", f"{process.memory_info().rss / MiB:,.0f}"])
+            prompts = [engines.random_ids(8 + seed % 16, seed) for seed in range(done, min(done + 20, 1000))]
+            engines.generate(engine, prompts, 4, temperature=1)
+    print_table(["After", "Resident MiB"], rows)
+
+
+def set_up() -> None:
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (flatness, prefix, lookup, fairness, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    names = parser.parse_args().only
+    set_up()
+    print(f"On {hardware_name()}, one thread\n")
+    for name in names:
+        print(f"{parts[name].__doc__}\n")
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
