@@ -107,7 +107,7 @@ def test_what_cannot_work_is_refused_at_once(dry_run, accepted, refused, error):
         ("--secret s --hf-token hf_wrong", "set HF_TOKEN to a read token"),
         ("--hf-token hf_right", "pass that secret's name as --secret"),
         ("--secret s --hf-token hf_right", NO_CLI),
-        ("--model acme/misspelt", "gated, private or misspelt"),
+        ("--model acme/misspelt", "the hub has no such model"),
         ("--model acme/70b --gpu A10", "needs about 47 GB"),
         ("--model acme/70b", NO_CLI),
     ],

@@ -109,6 +109,8 @@ def test_the_bare_deploy_completes_and_its_start_names_the_missing_flag(world):
 
 
 def test_deploy_with_a_secret_a_volume_and_batching(world):
+    config = (ROOT / "inferless.yaml").read_text() + "model_import_id: left-by-the-clis-own-deploy\n"
+    (world.clone / "inferless.yaml").write_text(config)
     flags = ["--model", "acme/gated", "--secret", "hugging-face", "--volume", "weights", "--batch-size", "4"]
     result = succeeded(world.deploy(*flags, HF_TOKEN=HF_TOKEN))
 
@@ -116,7 +118,7 @@ def test_deploy_with_a_secret_a_volume_and_batching(world):
     assert (world.model["configuration"]["container_concurrency"], world.built_runtime()) == (4, PINS)
     assert ".env" not in world.built_files()
     assert HF_TOKEN not in json.dumps(world.model)
-    assert (world.clone / "inferless.yaml").read_text() == (ROOT / "inferless.yaml").read_text()
+    assert (world.clone / "inferless.yaml").read_text() == config
 
     batch = [payload(batched=True, **fields) for fields in (FRANCE, {"image_urls": "data:image/png;base64,AAAA"})]
     good, bad = world.answers(batch)

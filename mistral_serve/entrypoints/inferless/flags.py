@@ -12,7 +12,8 @@ CLI_OPTIONS = ("runtime", "timeout", "gpu", "exclude")  # the CLI's own, which i
 
 def read_flags(flags: Mapping[str, str | None]) -> tuple[dict[str, str], dict[str, Any]]:
     """Sort flags into settings and typed request fields. A mistake is found here, before a GPU is paid for."""
-    settings, fields = {}, {}
+    settings: dict[str, str] = {}
+    fields: dict[str, str] = {}
     for flag, value in flags.items():
         flag, equals, attached = flag.partition("=")  # the CLI does not split --seed=1
         name, value = flag.replace("-", "_"), attached if equals else value

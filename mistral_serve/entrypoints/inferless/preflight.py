@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
-from mistral_serve.checkpoint import DEMO_MODEL, PINNED_REVISIONS
+from mistral_serve.checkpoint import DEMO_MODEL, PINNED_REVISIONS, _explain
 from mistral_serve.entrypoints.inferless.deployment import Deployment
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import DEFAULT_MODEL
@@ -43,13 +43,7 @@ def check_hub(deployment: Deployment) -> None:
     except errors.RevisionNotFoundError:
         raise SetupError(f"revision: {name} has no revision {settings.revision}") from None
     except (OSError, httpx2.HTTPError) as error:
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if status not in (401, 403, 404):
-            raise SetupError(f"model: the hub could not be asked about {name}: {error}") from error
-        raise SetupError(
-            f"model: the hub refused {name} (HTTP {status}), so it is gated, private or misspelt. Accept its terms at "
-            f"https://huggingface.co/{name}, and set HF_TOKEN to a read token of that account."
-        ) from None
+        raise SetupError(_explain(name, error)) from error
 
     if needs_token and not deployment.secret:
         raise SetupError(
