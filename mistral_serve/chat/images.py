@@ -6,6 +6,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -37,9 +38,10 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 # A phone's 12 megapixels reach the model's own encoder untouched. That encoder takes 12 bytes a pixel, so more is
-# shrunk here, one picture at a time.
+# shrunk here.
 ORDINARY_PIXELS = 4096 * 4096
-_HUGE = threading.Lock()
+# One thread, where a lock would not do: malloc keeps what a thread has freed for that thread, up to 1 GB here.
+_HUGE = ThreadPoolExecutor(1, thread_name_prefix="huge-images")
 
 DECODING = threading.BoundedSemaphore(4)
 """Held from `decode_image` until the model's encoder has made the picture small, which bounds the memory of both."""
@@ -65,8 +67,7 @@ def decode_image(data: bytes, field: str, settings: Settings, longest_side: int)
         size = image.size
         if ratio > 1 and (huge or thin):
             size = max(1, round(image.width / ratio)), max(1, round(image.height / ratio))
-        with _HUGE if huge else contextlib.nullcontext():
-            return _render(image, size)
+        return _HUGE.submit(_render, image, size).result() if huge else _render(image, size)
 
 
 @contextlib.contextmanager

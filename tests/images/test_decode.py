@@ -247,11 +247,14 @@ def most_at_once(monkeypatch):
     return lambda: max(counts)
 
 
-def test_huge_pictures_are_decoded_one_at_a_time(most_at_once):
+def test_huge_pictures_share_one_thread_and_so_its_memory(monkeypatch):
+    threads, load = set(), ImageFile.ImageFile.load
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: threads.add(threading.get_ident()) or load(image))
     data = encoded(Image.new("L", (4200, 4200)), "JPEG")
     with ThreadPoolExecutor(3) as pool:
         assert len(list(pool.map(decode, [data] * 3))) == 3
-    assert most_at_once() == 1
+    decode(data)
+    assert len(threads) == 1
 
 
 def test_concurrent_requests_decode_a_few_pictures_at_a_time(miniature_llm, most_at_once):
