@@ -78,44 +78,53 @@ def test_the_entrypoint_is_opt_in_and_serves_from_the_artifacts_folder(table_uri
     assert (table, text, done) == ({"predictions": expected}, expected[1], "[DONE]")
 
 
+@pytest.fixture(scope="module")
+def demo_uri(store):
+    command = [sys.executable, "-m", "mistral_serve", "mlflow", "log", "--model", "demo", "--register", "demo"]
+    return subprocess.check_output(command, text=True).strip()
+
+
+@pytest.fixture(scope="module")
+def expected(demo_llm):
+    word, _ = texts = answers(demo_llm)
+    assert "stop" in word.lower()
+    return texts
+
+
+@pytest.fixture
+def like_demo_llm(store, monkeypatch):
+    monkeypatch.setenv("MISTRAL_SERVE_DTYPE", "float32")
+    monkeypatch.setenv("MISTRAL_SERVE_KV_CACHE_TOKENS", "8192")
+
+
 @pytest.mark.slow
-class TestDemoModel:
-    @pytest.fixture(scope="class")
-    def uri(self, store):
-        command = [sys.executable, "-m", "mistral_serve", "mlflow", "log", "--model", "demo", "--register", "demo"]
-        return subprocess.check_output(command, text=True).strip()
+@pytest.mark.usefixtures("like_demo_llm")
+def test_the_demo_loads_from_the_registry_with_no_hub(demo_uri, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
 
-    @pytest.fixture(scope="class")
-    def expected(self, demo_llm):
-        word, _ = texts = answers(demo_llm)
-        assert "stop" in word.lower()
-        return texts
+    assert demo_uri == "models:/demo/1"
+    assert predict_in_new_process(demo_uri, tmp_path) == expected
 
-    @pytest.fixture(autouse=True)
-    def like_demo_llm(self, store, monkeypatch):
-        monkeypatch.setenv("MISTRAL_SERVE_DTYPE", "float32")
-        monkeypatch.setenv("MISTRAL_SERVE_KV_CACHE_TOKENS", "8192")
 
-    def test_it_loads_from_the_registry_with_no_hub(self, uri, expected, tmp_path, monkeypatch):
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
+@pytest.mark.slow
+@pytest.mark.usefixtures("like_demo_llm")
+def test_the_demos_chat_model_is_served_from_its_hub_id(expected, tmp_path):
+    with scoring_server(log_mlflow_model(Settings(model="demo"), chat=True, weights=False), tmp_path) as client:
+        replies = [client.post("/invocations", json={"messages": turns, **GREEDY}).json() for turns in RECIPE]
 
-        assert uri == "models:/demo/1"
-        assert predict_in_new_process(uri, tmp_path) == expected
+    assert [reply["choices"][0]["message"]["content"] for reply in replies] == expected
 
-    def test_the_chat_model_is_served_from_its_hub_id(self, expected, tmp_path):
-        with scoring_server(log_mlflow_model(Settings(model="demo"), chat=True, weights=False), tmp_path) as client:
-            replies = [client.post("/invocations", json={"messages": turns, **GREEDY}).json() for turns in RECIPE]
 
-        assert [reply["choices"][0]["message"]["content"] for reply in replies] == expected
-
-    def test_it_is_served_in_an_environment_built_from_its_requirements_alone(self, uri, expected, tmp_path):
-        python = tmp_path / "venv" / "bin" / "python"
-        try:
-            subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-            requirements = folder_of(uri) / "requirements.txt"
-            subprocess.run([python, "-m", "pip", "install", "--no-compile", "-qr", requirements], check=True)
-            with scoring_server(uri, tmp_path, python) as client:
-                assert client.post("/invocations", json=TABLE).json() == {"predictions": expected}
-        finally:
-            shutil.rmtree(tmp_path / "venv")  # 6 GB, and pytest keeps the folders of its last runs
+@pytest.mark.slow
+@pytest.mark.usefixtures("like_demo_llm")
+def test_the_demo_is_served_in_an_environment_built_from_its_requirements_alone(demo_uri, expected, tmp_path):
+    python = tmp_path / "venv" / "bin" / "python"
+    try:
+        subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+        requirements = folder_of(demo_uri) / "requirements.txt"
+        subprocess.run([python, "-m", "pip", "install", "--no-compile", "-qr", requirements], check=True)
+        with scoring_server(demo_uri, tmp_path, python) as client:
+            assert client.post("/invocations", json=TABLE).json() == {"predictions": expected}
+    finally:
+        shutil.rmtree(tmp_path / "venv")  # 6 GB, and pytest keeps the folders of its last runs
