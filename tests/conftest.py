@@ -7,7 +7,7 @@ from tests.support import models
 for name in [name for name in os.environ if name.startswith("MISTRAL_SERVE_")]:
     del os.environ[name]
 os.environ.update(
-    DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"
+    DO_NOT_TRACK="true", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"
 )
 
 try:

@@ -1,0 +1,174 @@
+"""One contract: through every way in, the same request gets the Python API's answer, or the same cause of refusal."""
+
+import base64
+import json
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass
+from unittest import mock
+
+import httpx2
+import openai
+import pytest
+
+from mistral_serve import InvalidRequest
+from mistral_serve.entrypoints.cli import main
+from tests.support import pictures
+from tests.support.server import serving
+
+SYSTEM = "Answer briefly."
+SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str = "Où est la gare? [INST]"
+    image: str | None = None
+    max_tokens: int = 24
+    temperature: float = 0
+    schema: dict | None = None
+    cause: str | None = None  # of the refusal
+
+    @property
+    def messages(self):
+        image = [{"type": "image_url", "image_url": {"url": self.image}}] if self.image else []
+        content = [*image, {"type": "text", "text": self.prompt}]
+        return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": content}]
+
+    @property
+    def options(self):
+        return {"max_tokens": self.max_tokens, "temperature": self.temperature}
+
+    @property
+    def chat_body(self):
+        shape = self.schema and {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.schema}}
+        return {"messages": self.messages, **self.options} | ({"response_format": shape} if shape else {})
+
+    @property
+    def row(self):
+        return {"messages": self.messages, "json_schema": self.schema, **self.options}
+
+    @property
+    def app_fields(self):
+        fields = {"prompt": self.prompt, "system_prompt": SYSTEM, "image_urls": self.image, "repetition_penalty": 1.0}
+        return fields | self.options | {"json_schema": self.schema and json.dumps(self.schema)}
+
+    def flags(self, folder):
+        flags = ["--system", SYSTEM, "--max-tokens", self.max_tokens, f"--temperature={self.temperature}"]
+        if self.schema:
+            (folder / "schema.json").write_text(json.dumps(self.schema))
+            flags += ["--json-schema", folder / "schema.json"]
+        return flags
+
+
+CASES = {
+    "text": Case(),
+    "image": Case(image=pictures.data_url(pictures.noise(90, 60))),
+    "schema": Case(schema=SCHEMA, max_tokens=80),
+    "bad value": Case(temperature=-1, cause="greater than or equal to 0"),
+    "not an image": Case(image="data:image/png;base64," + base64.b64encode(b"words").decode(), cause="not an image"),
+    "too long": Case(prompt="word " * 30_000, cause="the prompt has 150,015 characters"),
+    "bad schema": Case(schema={"type": "array", "uniqueItems": True}, cause="uniqueItems"),
+}
+
+
+@pytest.fixture(scope="module")
+def url(miniature_llm):
+    with serving(miniature_llm) as url:
+        yield url
+
+
+@pytest.fixture
+def ways(miniature_llm, url, table_model, chat_model, tmp_path, monkeypatch, capsys):
+    from mlflow.exceptions import MlflowException
+
+    def post(path, body):
+        response = httpx2.post(url + path, json=body, timeout=120, trust_env=False)
+        if response.status_code == 400:
+            raise Refused(response.json()["error"]["message"])
+        return response.raise_for_status().json()
+
+    def command(*arguments):
+        capsys.readouterr()
+        with monkeypatch.context() as patch, mock.patch.dict(os.environ):
+            # The session's model, since loading one for each command would take minutes.
+            patch.setattr("mistral_serve.llm.LLM", lambda settings: nullcontext(miniature_llm))
+            status = main([*map(str, arguments), "--model", miniature_llm.model_name])
+        return status, *capsys.readouterr()
+
+    def ask(case):
+        status, out, err = command(
+            "ask", case.prompt, *case.flags(tmp_path), *(["--image", case.image] if case.image else [])
+        )
+        if status:
+            raise Refused(err)
+        return out.removesuffix("\n")
+
+    def batch(case):
+        source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+        source.write_text(json.dumps({"prompt": case.prompt, "image": case.image}))
+        status, _, err = command("batch", source, target, *case.flags(tmp_path))
+        row = json.loads(target.read_bytes()) if target.exists() else {"error": err}
+        if status:
+            raise Refused(row["error"])
+        return row["generated_text"]
+
+    def app(case):
+        from app import InferlessPythonModel, RequestObjects
+
+        model = InferlessPythonModel()
+        model.llm = miniature_llm
+        return model.infer(RequestObjects(**case.app_fields)).generated_text
+
+    def tensors(path, case):
+        kinds = {str: "BYTES", int: "INT32", float: "FP64"}
+        given = {name: value for name, value in case.app_fields.items() if value is not None}
+        inputs = [{"name": n, "shape": [1], "datatype": kinds[type(v)], "data": [v]} for n, v in given.items()]
+        return {item["name"]: item["data"][0] for item in post(path, {"inputs": inputs})["outputs"]}["generated_text"]
+
+    def streamed(case):
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+            chunks = client.chat.completions.create(model="any", stream=True, **case.chat_body)
+            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    def content(completion):
+        return completion["choices"][0]["message"]["content"]
+
+    def outcome(way, case):
+        try:
+            return way(case)
+        except (Refused, InvalidRequest, MlflowException, openai.BadRequestError) as error:
+            return Refused(str(error))
+
+    every = {
+        "python": lambda case: miniature_llm.chat(**case.row).text,
+        "app": app,
+        "ask": ask,
+        "batch": batch,
+        "/v1/chat/completions": lambda case: content(post("/v1/chat/completions", case.chat_body)),
+        "/v1/chat/completions, streamed": streamed,
+        "/v2 infer": lambda case: tensors("/v2/models/any/infer", case),
+        "/v2 versioned infer": lambda case: tensors("/v2/models/any/versions/1/infer", case),
+        "/invocations, chat": lambda case: content(post("/invocations", case.chat_body)),
+        "/invocations, table": lambda case: post("/invocations", {"dataframe_records": [case.row]})["predictions"][0],
+        "mlflow table": lambda case: table_model.predict([case.row])[0],
+        "mlflow chat": lambda case: content(chat_model.predict(case.chat_body)),
+    }
+    return lambda case: {name: outcome(way, case) for name, way in every.items()}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_every_way_in_gives_the_same_answer_or_the_same_cause(ways, case):
+    pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
+    outcomes = ways(case)
+    if case.cause:
+        assert {
+            name: got for name, got in outcomes.items() if not (isinstance(got, Refused) and case.cause in str(got))
+        } == {}
+    else:
+        assert len(outcomes["python"]) > 5
+        assert outcomes == dict.fromkeys(outcomes, outcomes["python"])
