@@ -26,7 +26,7 @@ class Generation:
         self._deltas: list[Delta] = []
         self._token_times: list[float] = []  # on time.monotonic's clock, as are the sequence's own times
         self._error: Exception | None = None
-        self._ended = False
+        self._ended = threading.Event()
         self._changed = threading.Condition()
         self._wakers: list[Callable[[], object]] = []
 
@@ -36,6 +36,10 @@ class Generation:
 
     def result(self) -> Reply:
         """Wait for the whole reply."""
+        try:
+            self._ended.wait()  # and not for each token, which would wake a batch's worth of threads at every step
+        finally:
+            self.cancel()
         deltas = list(self)
         if not deltas or not deltas[-1].finish_reason:
             raise EngineError("the request was cancelled")
@@ -83,7 +87,7 @@ class Generation:
             self.cancel()
 
     def _has_news(self, read: int) -> bool:
-        return self._ended or read < len(self._deltas)
+        return self._ended.is_set() or read < len(self._deltas)
 
     def _delta_at(self, index: int) -> Delta | None:
         if index < len(self._deltas):
@@ -112,7 +116,8 @@ class Generation:
 
     def _on_finish(self, error: Exception | None) -> None:
         self._on_end()
-        self._error, self._ended = error, True
+        self._error = error
+        self._ended.set()
         self._wake()
 
     def _token_bytes(self, token_id: int) -> bytes:

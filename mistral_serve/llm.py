@@ -48,8 +48,6 @@ class LLM:
         self._engine = start.start_engine(settings)
         self._grammars = Grammars(self._codec.vocabulary, self._engine.vocabulary_size)
         self._slots = threading.BoundedSemaphore(settings.max_in_flight)
-        # Not asyncio's own pool, which has only a few threads and also resolves host names.
-        self._preparers = ThreadPoolExecutor(32, thread_name_prefix="prepare")
         self.context_length = self._engine.context_length
 
     def chat(self, messages: Iterable[Any], **options: Any) -> Reply:
@@ -62,13 +60,7 @@ class LLM:
 
     def submit(self, request: ChatRequest) -> Generation:
         """Validate a request and queue it. Past `max_in_flight` requests, this waits for a place."""
-        self._slots.acquire()
-        try:
-            images = self._fetch_blocking(request)
-            return self._start(request, *self._prepare(request, images))
-        except BaseException:
-            self._slots.release()
-            raise
+        return self._submit_choice(request, 0)
 
     def close(self) -> None:
         """Fail the unfinished requests, end the engine's thread and free its memory. Safe to call twice."""
@@ -80,7 +72,17 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The next three serve our own entry points, and are not public.
+    # The next four serve our own entry points, and are not public.
+
+    def _submit_choice(self, request: ChatRequest, choice: int) -> Generation:
+        """Each choice draws its own tokens from the request's seed."""
+        self._slots.acquire()
+        try:
+            prompt, constraint = self._prepare(request, self._fetch_blocking(request))
+            return self._start(request, prompt, constraint, choice)
+        except BaseException:
+            self._slots.release()
+            raise
 
     def _complete_all(self, requests: list[ChatRequest]) -> list[Reply | MistralServeError]:
         """Answer requests together and in order. One that fails gives its error, and the rest go on."""
@@ -103,7 +105,7 @@ class LLM:
                     raise Overloaded(f"the limit of {self.settings.max_in_flight} requests in flight is reached")
                 held += 1
             images = await fetch_images(request, self.settings)
-            prompt, constraint = await asyncio.wrap_future(self._preparers.submit(self._prepare, request, images))
+            prompt, constraint = await asyncio.to_thread(self._prepare, request, images)
             generations = []
             for choice in range(choices):
                 generations.append(self._start(request, prompt, constraint and constraint.copy(), choice))
@@ -138,9 +140,7 @@ class LLM:
             )
         return prompt, self._grammars.constraint(grammar) if grammar else None
 
-    def _start(
-        self, request: ChatRequest, prompt: Prompt, constraint: Constraint | None, choice: int = 0
-    ) -> Generation:
+    def _start(self, request: ChatRequest, prompt: Prompt, constraint: Constraint | None, choice: int) -> Generation:
         vocabulary, room = self._codec.vocabulary, self.context_length - len(prompt.token_ids)
         sequence = Sequence(
             prompt,

@@ -21,7 +21,7 @@ def parse_json(text: str | bytes, field: str, max_depth: int = 200) -> Any:
     except RecursionError:
         raise InvalidRequest(field, f"JSON is nested more than {max_depth} deep") from None
     except ValueError as error:
-        raise InvalidRequest(field, f"not valid JSON ({error})") from None
+        raise InvalidRequest(field, f"not valid JSON ({error if text.strip() else 'it is empty'})") from None
     check_depth(value, field, max_depth)
     if re.search(r"\\u[dD][89a-fA-F]", text):  # half a pair may sit in any key or string
         value = json.loads(_mend_surrogates(json.dumps(value, ensure_ascii=False)))

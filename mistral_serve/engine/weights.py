@@ -114,7 +114,7 @@ def load_model(folder: Path, settings: Settings, device: torch.device, dtype: to
         raise SetupError(f"model: its weights cannot be read ({error}); download or prepare it again") from error
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise SetupError(f"model: its files lack {len(missing)} weights, such as {missing[0]}; download it again")
-    for parameter in model.parameters():  # transformers 5.20 leaves some of a 4-bit folder's in their stored type
+    for parameter in model.parameters():  # transformers leaves a 4-bit folder's other weights in their stored type
         if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
     return model.eval().requires_grad_(False)

@@ -106,10 +106,8 @@ class ChatModel(_Model):
         with ExitStack() as cleanup:
             generations = []
             for choice in range(request.n):
-                # With one seed for all, the choices would be the same.
-                seed = None if request.chat.seed is None else request.chat.seed + choice
                 try:
-                    generations.append(self.llm.submit(request.chat.model_copy(update={"seed": seed})))
+                    generations.append(self.llm._submit_choice(request.chat, choice))
                 except InvalidRequest as error:
                     raise request.rename_error(error) from None
                 cleanup.callback(generations[-1].cancel)
