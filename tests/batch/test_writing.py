@@ -185,7 +185,8 @@ def test_json_that_was_cut_off_is_a_failed_row_with_typed_empty_fields(batch, tm
     [
         ({"properties": {"Prompt": {}}}, "'Prompt' clashes with INPUT's column 'prompt'"),
         ({"anyOf": [{"properties": {"error": {}}}]}, "'error' clashes with a column that OUTPUT adds"),
-        ({"properties": ["name"]}, "not a valid schema at .*properties"),
+        ({"properties": ["name"]}, "--json-schema: .*properties"),
+        ({"type": "array", "uniqueItems": True}, "--json-schema: .*uniqueItems"),
     ],
 )
 def test_an_unfit_schema_is_refused(batch, tmp_path, schema, cause):

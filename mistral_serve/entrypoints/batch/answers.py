@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mistral_serve.chat.images import local_image_url
 from mistral_serve.entrypoints.batch.prompts import Question
 from mistral_serve.errors import EngineError, InvalidRequest, MistralServeError
-from mistral_serve.schemas import ChatRequest, Message, Part
+from mistral_serve.schemas import ChatRequest, Message, Part, Reply, parse_json
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ class Work:
             url = local_image_url(part.url, self.settings, self.folder)
         except InvalidRequest:
             # The table may come from Windows, with backslashes, and the files from macOS, which splits accents off.
-            names = (unicodedata.normalize(form, part.url.replace("\\", "/")) for form in ("NFC", "NFD"))
+            path = part.url.replace("\\", "/")
+            names = (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
             if not (found := next((name for name in names if os.path.isfile(self.folder / name)), None)):
                 raise
             url = local_image_url(found, self.settings, self.folder)
@@ -119,10 +120,18 @@ class Answerer:
                 raise EngineError(f"the engine has stopped ({error})") from error
             return Answer(error=str(error) if isinstance(error, MistralServeError) else repr(error))
 
-        cut_off = reply.finish_reason == "length" and self._work.options.get("json_schema") is not None
-        tokens = len(reply.token_ids)
-        problem = f"the JSON was cut off after {tokens:,} tokens; raise --max-tokens" if cut_off else None
-        return Answer(reply.text, reply.finish_reason, problem, tokens)
+        problem = None if self._work.options.get("json_schema") is None else _json_problem(reply)
+        return Answer(reply.text, reply.finish_reason, problem, len(reply.token_ids))
+
+
+def _json_problem(reply: Reply) -> str | None:
+    if reply.finish_reason == "length":
+        return f"the JSON was cut off after {len(reply.token_ids):,} tokens; raise --max-tokens"
+    try:
+        parse_json(reply.text, "generated_text")  # a grammar allows nesting and digits past what a parser takes
+    except InvalidRequest as error:
+        return str(error)
+    return None
 
 
 def _blame(field: str, question: Question) -> str:

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
-
-import jsonschema
+from urllib.parse import unquote
 
 from mistral_serve.entrypoints.batch.answers import Answer
 from mistral_serve.entrypoints.batch.cells import fold
@@ -15,16 +14,10 @@ OWN_COLUMNS = ("generated_text", "finish_reason", "error")
 
 class AddedColumns:
     def __init__(self, schema: dict[str, Any] | None) -> None:
+        """`schema` must be a valid one."""
         self._fields: dict[str, str | None] = {}
-        if schema is not None:
-            try:
-                jsonschema.validators.validator_for(schema).check_schema(schema)
-            except jsonschema.SchemaError as error:
-                raise InvalidRequest(
-                    "--json-schema", f"not a valid schema at {error.json_path}: {error.message:.200}"
-                ) from None
-            for name, kind in _fields(schema, schema, set()):
-                self._fields[name] = kind if self._fields.get(name, kind) == kind else None
+        for name, kind in _fields(schema, schema, set()):
+            self._fields[name] = kind if self._fields.get(name, kind) == kind else None
         self.types: dict[str, str | None] = {**dict.fromkeys(OWN_COLUMNS, "string"), **self._fields}
 
     def require_no_clash(self, input_columns: Iterable[str]) -> None:
@@ -41,12 +34,12 @@ class AddedColumns:
                 raise InvalidRequest("--json-schema", f"the field {name!r} clashes with {other}; rename it")
 
     def cells(self, answer: Answer) -> dict[str, Any]:
-        value = json.loads(answer.text, strict=False) if self._fields and answer.text and not answer.error else None
+        value = json.loads(answer.text) if self._fields and answer.text and not answer.error else None
         fields = {name: value.get(name) if isinstance(value, dict) else None for name in self._fields}
         return dict(zip(OWN_COLUMNS, (answer.text, answer.finish_reason, answer.error), strict=True)) | fields
 
 
-def _fields(node: Any, root: dict[str, Any], seen: set[str]) -> Iterator[tuple[str, str | None]]:
+def _fields(node: Any, root: Any, seen: set[str]) -> Iterator[tuple[str, str | None]]:
     """The names and types of an object's fields, through the references and unions that Pydantic and zod write."""
     if not isinstance(node, dict):
         return
@@ -55,7 +48,7 @@ def _fields(node: Any, root: dict[str, Any], seen: set[str]) -> Iterator[tuple[s
     reference = node.get("$ref", "")
     if reference.startswith("#/") and reference not in seen:
         target: Any = root
-        for step in reference.split("/")[1:]:
+        for step in unquote(reference).split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         yield from _fields(target, root, seen | {reference})
     for keyword in ("allOf", "anyOf", "oneOf"):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from mistral_serve.chat.json_schema import enforceable, schema_text
 from mistral_serve.entrypoints.batch.answers import Answer, Answerer, Task, Work
 from mistral_serve.entrypoints.batch.columns import AddedColumns
 from mistral_serve.entrypoints.batch.csv_reader import CsvTable
@@ -61,7 +62,7 @@ def run_on(job: Job, llm: "LLM") -> Summary:
 
 def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary:
     """All that can be checked is checked before `engines` loads a model, and with no row to do it loads none."""
-    request = _shared_request(job)
+    request = _shared_request(job, settings)
     added = AddedColumns(request.json_schema)
     _check_output(job)
     table = _open_input(job, settings)
@@ -133,12 +134,15 @@ def _collect(
     summary.seconds = time.monotonic() - started
 
 
-def _shared_request(job: Job) -> ChatRequest:
+def _shared_request(job: Job, settings: Settings) -> ChatRequest:
     """The options alone, so that a wrong one stops the job here and not in each row."""
     if job.limit is not None and job.limit < 1:
         raise InvalidRequest("--limit", "it must be 1 or more")
     try:
-        return ChatRequest.parse({"messages": [{"role": "user"}], **job.options})
+        request = ChatRequest.parse({"messages": [{"role": "user"}], **job.options})
+        if request.json_schema is not None:
+            enforceable(schema_text(request.json_schema, "json_schema", settings.max_json_depth), "json_schema")
+        return request
     except InvalidRequest as error:
         raise InvalidRequest(f"--{error.field.replace('_', '-')}", error.cause) from None
 
@@ -177,6 +181,7 @@ def _storage_errors(job: Job) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise SetupError(f"{error.filename or job.output}: {error.strerror or error}. {again}") from error
+        cause = f"{error.filename or job.output}: {error.strerror}" if error.strerror else error
+        raise SetupError(f"{cause}. {again}") from error
     except sqlite3.OperationalError as error:
         raise SetupError(f"the scratch file in the temporary folder (TMPDIR) failed: {error}. {again}") from error

@@ -40,7 +40,7 @@ class Summary:
         if self.asked:
             lines.append(
                 f"That took {self.seconds:,.1f} s: {self.asked / self.seconds:,.2f} rows/s, "
-                f"{self.tokens / self.seconds:,.0f} tokens/s."
+                f"{self.tokens / self.seconds:,.1f} tokens/s."
             )
         if self.cut_short:
             lines.append(f"The token limit cut {self.cut_short:,} of the answers short; their finish_reason is length.")
