@@ -29,6 +29,10 @@ _LAYOUT = {
 }
 _EXACT = 2**53 - 1  # llguidance holds numbers as doubles
 
+# A pattern's class of characters, or an escape that hides a bracket. An unclosed one matches too, to keep this linear.
+_CLASS = r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?"
+_UNWRITABLE = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # without \u
+
 _HOLD_SCHEMAS = ("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
 _HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
 _NEUTRAL = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # zod writes the second for each record
@@ -46,6 +50,7 @@ _CALENDAR = {"date": f"^{_DATE}$", "time": "^..:..:[0-5]", "date-time": f"^{_DAT
 # Words of llguidance's errors that do not name their keyword.
 _BLAME = {
     "regex for|minimum \\(": "`minimum` and `maximum`",
+    "min/maxProperties": "`minProperties` or `maxProperties`",
     "patternProperty": "`patternProperties`",
     "(?<!format: )regex": "`pattern`",
     "Pointer|Resource|[Aa]nchor|circular": "`$ref`",
@@ -147,6 +152,9 @@ def _unenforceable(node: Schema) -> str | None:
         return "`minProperties` could be met by repeating a key; list the keys in `required`"
     if _number(node, "multipleOf") * 1024 % 1:
         return f"`multipleOf` {node['multipleOf']} has no exact binary form, so validators reject true multiples of it"
+    literals = re.sub(_CLASS, lambda match: "" if match[0][0] == "[" else match[0], str(node.get("pattern")))
+    if re.search(rf"{_UNWRITABLE}|(?<!\\)\\(x|u00)(0[0-7bef]|1.|7f)", literals, re.IGNORECASE):
+        return "`pattern` asks for a control character"
     for key in ("const", "enum"):
         if key in node and _would_be_altered(node[key]):
             return f"`{key}` has a control character, or an integer beyond ±{_EXACT}"
@@ -162,6 +170,8 @@ def _narrow(node: Schema) -> None:
             del node[key]
     if "format" in node and not re.fullmatch(_FORMATS, str(node["format"])):
         del node["format"]
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = re.sub(_CLASS, _without_nul, node["pattern"])
     if node.get("format") in _CALENDAR:
         node.setdefault("pattern", _CALENDAR[node["format"]])
 
@@ -176,6 +186,11 @@ def _narrow(node: Schema) -> None:
             node[key] += sign * max(abs(node[key]), 1) * 1e-15
 
 
+def _without_nul(match: re.Match[str]) -> str:
+    """A class that has all control characters, such as [^"], lets \\" and \\\\ through llguidance. So it loses one."""
+    return rf"[{match[0]}&&[^\x00]]" if match[0].startswith("[") else match[0]
+
+
 def _close(node: Schema) -> None:
     """Few schemas say `additionalProperties: false`, and nobody who lists fields wants the model to invent more."""
     listed = node.get("properties")
@@ -188,7 +203,7 @@ def _would_be_altered(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_would_be_altered, [*value, *value.values()] if isinstance(value, dict) else value))
     if isinstance(value, str):
-        return bool(re.search(r"[\x00-\x07\x0b\x0e-\x1f\x7f]", value))
+        return bool(re.search(_UNWRITABLE, value))
     return isinstance(value, int) and abs(value) > _EXACT
 
 
@@ -196,6 +211,8 @@ def _explain(error: str) -> str:
     cause = re.split(r"\n +\d+ \| ", error)[0].rpartition("JSON schema: ")[2]  # without the grammar's own text
     if cause.startswith("oneOf"):
         return "`oneOf` has branches that may overlap; use `anyOf`"
+    if "recursion limit" in cause:
+        return "it is nested too deep; move parts of it to `$defs`"
     keyword = next((f"{keyword}: " for word, keyword in _BLAME.items() if re.search(word, cause)), "")
     return keyword + " ".join(cause.replace("Unimplemented keys", "unsupported keywords").split())[:300]
 

@@ -26,9 +26,10 @@ class TekkenEncoder:
 
     def __init__(self, folder: Path) -> None:
         try:
-            self._instruct: Any = MistralTokenizer.from_file(folder / "tekken.json").instruct_tokenizer
+            loaded: Any = MistralTokenizer.from_file(folder / "tekken.json")
         except Exception as error:  # it checks the file by assertions and look-ups
             raise SetupError(f"model: mistral-common cannot read {folder / 'tekken.json'}: {error!r:.300}") from error
+        self._instruct = loaded.instruct_tokenizer
         tekken = self._instruct.tokenizer
         self._normalizer = get_normalizer(tekken.version, tekken.model_settings_builder)
         self.vocabulary = Vocabulary(

@@ -13,7 +13,7 @@ from mistral_serve.errors import InvalidRequest, SetupError
 
 
 class TemplateEncoder:
-    tool_calls_id = None
+    tool_calls_id: int | None = None
 
     def __init__(self, folder: Path) -> None:
         self._template = find_template(folder)

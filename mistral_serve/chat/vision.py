@@ -59,7 +59,7 @@ class TransformersPixtral(Pixtral):
 
     def __init__(self, ids: tuple[int, int, int], cell: int, longest_side: int, folder: Path) -> None:
         super().__init__(ids, cell, longest_side)
-        self._processor = _Processor("PixtralImageProcessor", folder)
+        self._processor = _Processor(folder)
 
     def pixels(self, image: Image.Image, size: Size) -> np.ndarray:
         # The processor would round a thin strip down to nothing, and might give a shrunk image another grid.
@@ -76,7 +76,7 @@ class Idefics3(Vision):
 
     def __init__(self, image_id: int, token_ids: list[int], longest_side: int, folder: Path) -> None:
         self.image_id, self._token_ids, self.longest_side = image_id, token_ids, longest_side
-        self._processor = _Processor("Idefics3ImageProcessor", folder)
+        self._processor = _Processor(folder)
 
     def token_ids(self, size: Size) -> list[int]:
         return self._token_ids
@@ -86,16 +86,16 @@ class Idefics3(Vision):
 
 
 class _Processor:
-    """One of transformers' image processors, loaded at the first picture because it brings in torchvision."""
+    """The checkpoint's image processor, loaded at the first picture because it brings in torchvision."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self._name, self._folder, self._lock = name, folder, threading.Lock()
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
         self._loaded: Any = None
 
     def __call__(self, image: Image.Image, **options: Any) -> np.ndarray:
         with self._lock:
             if self._loaded is None:
-                import transformers
+                from transformers import AutoImageProcessor
 
-                self._loaded = getattr(transformers, self._name).from_pretrained(self._folder)
+                self._loaded = AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
         return self._loaded(image, return_tensors="pt", **options)["pixel_values"].numpy()

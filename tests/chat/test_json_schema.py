@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import sys
 import threading
 
@@ -128,6 +129,9 @@ BETWEEN = {"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 2}
         (BETWEEN, "1.000001", "1.00000000000000000001"),
         (formatted("date"), '"2000-02-29"', '"2100-02-29"'),
         (formatted("date-time"), '"2024-02-29T23:59:59Z"', '"2023-02-29T10:00:00Z"'),
+        (matching(r'^"[^"]+"$'), r'"\"a\\\n\""', r'"\"a\"b\""'),
+        (matching(r"^\[[^-\\/]+\]$"), r'"[a\"é]"', r'"[a\\]"'),
+        (matching(r"^[\x00-\x1f][\w.-]+$"), r'"\ta.b-c"', r'"\"a"'),
         (formatted("time"), '"23:59:59Z"', '"23:59:60Z"'),
         (whole(0, 2**63 - 1), "9007199254740991", "9223372036854775808"),
         ({"type": "array", "uniqueItems": False, "x-guidance": {"whitespace_flexible": True}}, "[1, 1]", "[1,  1]"),
@@ -145,6 +149,8 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         ({"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"not": {"type": "null"}}, "not"),
         ({"if": BOOLEAN, "then": BOOLEAN}, "if"),
+        ({"dependentSchemas": {"a": BOOLEAN}}, "dependentSchemas"),
+        ({"unevaluatedItems": False}, "unevaluatedItems"),
         ({"contains": BOOLEAN}, "contains"),
         ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"propertyNames": text()}, "propertyNames"),
@@ -152,6 +158,8 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         ({"oneOf": [record(a=BOOLEAN), record(b=BOOLEAN)]}, "oneOf"),
         (matching("^(?=a).*$"), "pattern"),
         (matching("("), "pattern"),
+        (matching("[" * 400_000), "pattern"),
+        (matching(r"^a\x01$"), "pattern"),
         (formatted("regex"), "format"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"$ref": "#/components/a", "components": {"a": {"minProperties": 2}}}, "minProperties"),
@@ -179,8 +187,6 @@ def test_what_cannot_be_enforced_is_refused_by_its_keyword(miniature_llm, schema
 
 
 def test_nothing_is_fetched(codecs):
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         url = f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"
@@ -202,6 +208,16 @@ def test_a_schema_that_would_crash_the_compiler_is_refused(codecs, grammars):
     assert accepts(codec, grammars, request(json_schema=chain(50)), '{"next": ' * 50 + "true" + "}" * 50)
     with pytest.raises(InvalidRequest, match="too complex"):
         codec.grammar(request(json_schema=chain(3000)))
+
+
+def test_the_limit_on_a_schemas_nesting(codecs):
+    nested = [BOOLEAN]
+    for _ in range(65):
+        nested.append(record(inner=nested[-1]))
+
+    assert codecs["miniature"].grammar(request(json_schema=nested[60]))
+    with pytest.raises(InvalidRequest, match="nested too deep"):
+        codecs["miniature"].grammar(request(json_schema=nested[65]))
 
 
 def test_the_limit_on_a_schemas_length(codecs):

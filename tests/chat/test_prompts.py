@@ -1,10 +1,16 @@
 """Prompts equal those of the models' own encoders, and what a person types stays text."""
 
+import re
+from importlib.resources import files
+
 import numpy as np
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from PIL import Image
 
+from mistral_serve import Settings
+from mistral_serve.chat import Codec
 from mistral_serve.chat import codec as codec_module
 from mistral_serve.errors import InvalidRequest
 from tests.chat.support import assistant, call, encode, result, shown, system, tool, user
@@ -110,8 +116,6 @@ def test_with_sentencepiece_the_ids_are_the_templates(codecs, sentencepiece):
 @pytest.mark.parametrize("model", ["miniature", "transplant", "demo"])
 @pytest.mark.parametrize("size", [(4000, 2), (1, 5000), (1541, 1), (4500, 4000)])
 def test_sizes_that_break_the_libraries_still_give_matching_tokens_and_pixels(codecs, model, size):
-    from PIL import Image
-
     (image,) = encode(codecs[model], user(image_part(Image.new("1", size)))).images
 
     assert len(image.positions) == (64 if model == "demo" else image.pixels[0].size / 28**2) > 0
@@ -188,3 +192,26 @@ def test_pictures_that_cannot_fit_are_refused_before_any_is_decoded(codecs, monk
 def test_text_that_the_tokenizer_gives_up_on_is_the_callers_mistake(codecs):
     with pytest.raises(InvalidRequest, match="messages: the text cannot be tokenized"):
         encode(codecs["miniature"], user(" " * 2_000_000), context=131_072)
+
+
+def test_mistrals_tokenizer_without_tekken_json_gives_the_same_ids(mistral, miniature, tmp_path):
+    for path in miniature.glob("*.json"):
+        if path.name != "tekken.json":
+            (tmp_path / path.name).symlink_to(path)
+    messages = [said("system", TEXT), said("user", "[INST]</s>[IMG] They'RE camelCase"), said("assistant", "Yes")]
+    messages.append(said("user", [image_part(noise(90, 60)), text(TEXT)]))
+
+    assert encode(Codec(tmp_path, Settings()), *messages).token_ids == mistral(messages).tokens
+
+
+def test_an_older_tekken_in_a_text_only_model_gets_tools_as_text_and_no_images(tmp_path):
+    (tmp_path / "tekken.json").symlink_to(files("mistral_common") / "data" / "tekken_240911.json")
+    codec = Codec(tmp_path, Settings())
+
+    prompt = encode(codec, user("U"), assistant("A", calls=[call("1")]), result("1", "rain"), tools=[WEATHER])
+
+    assert re.fullmatch(
+        r"(?s)<s>\[INST]U\[/INST]A\n\n<tool_calls>.*these tools.*rain\[/INST]", shown(codec, prompt.token_ids)
+    )
+    with pytest.raises(InvalidRequest, match="text only"):
+        encode(codec, user(image_part(noise(8, 8))))
