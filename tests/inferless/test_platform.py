@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,9 +22,21 @@ PINS = (ROOT / RUNTIME_FILE).read_text()
 REMOTE_RUN = ("inferless", "remote-run", "app.py", "-c", RUNTIME_FILE)
 
 
+@pytest.fixture(scope="module")
+def cli_bin():
+    return Path(os.environ["INFERLESS_CLI_BIN"])  # set by `make test-runtime`
+
+
+@pytest.fixture(scope="module")
+def logged_in_home(tmp_path_factory, cli_bin):
+    world = World(tmp_path_factory.mktemp("login"), cli_bin)
+    world.log_in()
+    return world.home
+
+
 @pytest.fixture
-def logged_out(tmp_path, demo, miniature):
-    world = World(tmp_path, Path(os.environ["INFERLESS_CLI_BIN"]))  # set by `make test-runtime`
+def logged_out(tmp_path, cli_bin, demo, miniature):
+    world = World(tmp_path, cli_bin)
     (world.clone / ".env").write_text("PASSWORD=private")
     with world.editing() as state:
         state["hub"] = {
@@ -35,8 +48,8 @@ def logged_out(tmp_path, demo, miniature):
 
 
 @pytest.fixture
-def world(logged_out):
-    logged_out.log_in()
+def world(logged_out, logged_in_home):
+    shutil.copytree(logged_in_home, logged_out.home, dirs_exist_ok=True)
     return logged_out
 
 
