@@ -20,8 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mistral-serve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        if __import__("importlib.util").util.find_spec(f"{__name__}.{name}"):  # TEMPORARY until all exist
-            import_module(f"{__name__}.{name}").add_parser(commands)
+        import_module(f"{__name__}.{name}").add_parser(commands)
     return parser
 
 

@@ -1,0 +1,38 @@
+"""The docs, held to the code."""
+
+import json
+import re
+from pathlib import Path
+
+import mistral_serve
+from mistral_serve import ChatRequest, Settings
+
+ROOT = Path(__file__).parents[1]
+
+
+def text_of(page):
+    return (ROOT / "docs" / page).read_text(encoding="utf-8")
+
+
+def test_every_setting_is_listed_with_its_default():
+    listed = dict(re.findall(r"^\| `(\w+)` \| ?`?(.*?)`? ?\|", text_of("settings.md"), re.MULTILINE))
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    assert listed == {name: "" if value is None else json.dumps(value).strip('"') for name, value in defaults.items()}
+
+
+def test_every_public_name_and_option_is_listed():
+    assert [
+        name for name in [*mistral_serve.__all__, *ChatRequest.model_fields] if f"`{name}" not in text_of("python.md")
+    ] == []
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
