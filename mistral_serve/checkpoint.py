@@ -55,11 +55,11 @@ def _download(name: str, settings: Settings, patterns: list[str]) -> Path:
     except errors.RevisionNotFoundError:
         raise SetupError(f"revision: {name} has no revision {revision}") from None
     except (OSError, httpx2.HTTPError) as error:
-        raise SetupError(_explain(name, error)) from error
+        raise SetupError(explain_hub_error(name, error)) from error
     return Path(str(folder))
 
 
-def _explain(name: str, error: BaseException) -> str:
+def explain_hub_error(name: str, error: BaseException) -> str:
     # Where the hub refuses, the client looks in its cache, and reports that miss with the refusal as its cause.
     responses = (getattr(link, "response", None) for link in (error, error.__cause__))
     status = next((response.status_code for response in responses if response is not None), None)

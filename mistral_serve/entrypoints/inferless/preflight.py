@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
-from mistral_serve.checkpoint import DEMO_MODEL, PINNED_REVISIONS, _explain
+from mistral_serve.checkpoint import DEMO_MODEL, PINNED_REVISIONS, explain_hub_error
 from mistral_serve.entrypoints.inferless.deployment import Deployment
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import DEFAULT_MODEL
@@ -43,7 +43,7 @@ def check_hub(deployment: Deployment) -> None:
     except errors.RevisionNotFoundError:
         raise SetupError(f"revision: {name} has no revision {settings.revision}") from None
     except (OSError, httpx2.HTTPError) as error:
-        raise SetupError(_explain(name, error)) from error
+        raise SetupError(explain_hub_error(name, error)) from error
 
     if needs_token and not deployment.secret:
         raise SetupError(

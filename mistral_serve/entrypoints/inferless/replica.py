@@ -1,8 +1,6 @@
 """What a replica does: start the engine, and answer one request or a batch."""
 
 import logging
-import os
-import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -35,8 +33,6 @@ def start_llm(settings: Mapping[str, Any]) -> "LLM":
     # The platform's log is all that a user sees of a start that takes minutes.
     logging.basicConfig()
     logging.getLogger("mistral_serve").setLevel(logging.INFO)
-    # Triton compiles kernels into the home folder, and the platform promises only /tmp and volumes to be writable.
-    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(tempfile.gettempdir(), "triton"))
     try:
         checked = Settings(**settings)
     except ValidationError as error:
