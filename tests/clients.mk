@@ -1,0 +1,14 @@
+# Other people's clients, for the slow tests. They don't install beside the Inferless SDK, so they get an environment
+# of their own. It sees the main one behind its own packages, which saves a second torch (guidellm demands one).
+CLIENT_PACKAGES := guidellm langchain-openai litellm schemathesis
+CLIENTS := $(ENVS)/clients/installed-$(shell cksum < tests/clients.mk | cut -d' ' -f1)
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+export CLIENTS_BIN := $(ENVS)/clients/bin
+
+test-slow: $(CLIENTS)
+
+$(CLIENTS): | $(DEV)
+	$(PYTHON) -m venv --clear $(ENVS)/clients
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(CLIENTS_BIN)/python $(SITE_PACKAGES))/main-environment.pth"
+	$(CLIENTS_BIN)/python -m pip install --no-warn-conflicts $(CLIENT_PACKAGES)
+	touch $@
