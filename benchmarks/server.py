@@ -117,7 +117,7 @@ def main() -> None:
         batching = ["--continuous-batching", "--cb-num-blocks", "64", "--cb-max-batch-tokens", "512"]
         for name, flags in {"`transformers serve`": [], "`transformers serve --continuous-batching`": batching}.items():
             with transformers_serve(folder, flags) as url:
-                client.submit(http_speed, url, folder, next(batches)[:1], 2).result()
+                through(url, 2)
                 speeds[name] = through(url, args.tokens)
 
     print(f"{args.model}, {args.streams} streams of {args.tokens} tokens, on {hardware_name()}\n")

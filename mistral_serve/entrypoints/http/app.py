@@ -18,6 +18,7 @@ from mistral_serve import __version__
 from mistral_serve.entrypoints.http import routes
 from mistral_serve.entrypoints.http.call import Endpoint, Places
 from mistral_serve.entrypoints.http.gate import Gate
+from mistral_serve.entrypoints.http.memory import return_memory_when_quiet
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.refusals import Refusal
 from mistral_serve.errors import EngineError
@@ -49,7 +50,9 @@ def create_app(llm: "LLM") -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         # Pictures wait in threads for their turn to be decoded. In asyncio's few, they would hold up text requests.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.max_in_flight))
+        tidying = asyncio.create_task(return_memory_when_quiet(places))
         yield
+        tidying.cancel()
 
     app = FastAPI(title="mistral-serve", lifespan=lifespan, redoc_url=None, swagger_ui_oauth2_redirect_url=None)
     app.add_middleware(Gate, api_key=settings.api_key, open_paths={*PAGE, "/health", "/metrics"}, metrics=metrics)

@@ -26,11 +26,13 @@ class Places:
 
     def __init__(self, limit: int) -> None:
         self.limit = self.free = limit
+        self.changes = 0
 
     def take(self, count: int) -> None:
         if count > self.free:
             raise Overloaded(f"the limit of {self.limit} requests in flight is reached")
         self.free -= count
+        self.changes += 1
 
 
 class Call:
@@ -44,7 +46,7 @@ class Call:
         self._running: set[Generation] = set()
 
     def hold(self, places: int) -> None:
-        """Hold this many places from now on."""
+        """Take or give back places, so as to hold this many. Raises `Overloaded` if there are not enough."""
         self.places.take(places - self._held)
         self._held = places
 
