@@ -58,6 +58,7 @@ class Metrics:
         if position:
             self._next_token.observe(times[position] - times[position - 1])
         else:
+            assert sequence.admitted_at is not None
             self._first_token.observe(times[0] - began)
             self._queue_time.observe(sequence.admitted_at - sequence.arrived_at)
             self._prompt_tokens.inc(sequence.prompt_length)
