@@ -74,9 +74,9 @@ def dense(weight: Tensor, *, halve: bool = False) -> Linear:
         if halve and weight.dtype == torch.float32 and torch.backends.quantized.engine in ("x86", "fbgemm"):
             halved = torch.ops.quantized.linear_prepack_fp16(weight, None)
             return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, halved)
-        native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and hardware.cpu_has_bfloat16())
-        if native and torch.backends.mkldnn.is_available():
-            # oneDNN lays the matrix out for its kernel once, where F.linear does so at every call.
+        # oneDNN lays the matrix out once, where F.linear does so at every call. It is not used for float32, where it
+        # gains little and its cache of a kernel for each row count grows by 200 MB.
+        if weight.dtype == torch.bfloat16 and hardware.cpu_has_bfloat16() and torch.backends.mkldnn.is_available():
             blocked = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
             return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, None, "none", [], "")
     return partial(F.linear, weight=weight)
