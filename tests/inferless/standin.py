@@ -8,6 +8,7 @@ the real service was never asked.
 """
 
 import base64
+import functools
 import hashlib
 import io
 import json
@@ -23,7 +24,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 TELEMETRY_HOSTS = ("us.i.posthog.com", "app.glitchtip.com")
-HOSTS = ("api.inferless.com", "serverless-v3.inferless.com", "uploads.test", *TELEMETRY_HOSTS)
 MACHINE_VARIABLES = ("HF_ENDPOINT", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 CLI_VERSION = "2.0.22"
 COMMIT = "c0ffee" + "0" * 34
@@ -168,11 +168,24 @@ def _find(table, key):
     return table[key]
 
 
+@functools.cache
+def _tls_context(folder, host):
+    """With a certificate for `host`, signed by the throwaway authority in `folder`."""
+    signing = "openssl req -x509 -key key.pem -CA certificate.pem -CAkey key.pem -subj /CN=host -addext"
+    with tempfile.NamedTemporaryFile() as certificate:
+        command = [*signing.split(), f"subjectAltName=DNS:{host}", "-out", certificate.name]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate.name, folder / "key.pem")
+    return context
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_CONNECT(self):
         self.send_response(200)
         self.end_headers()
-        with self.server.tls.wrap_socket(self.connection, server_side=True) as tunnel:
+        context = _tls_context(self.server.folder, self.path.partition(":")[0])
+        with context.wrap_socket(self.connection, server_side=True) as tunnel:
             Handler(tunnel, self.client_address, self.server)
 
     def do_PUT(self):
@@ -184,7 +197,7 @@ class Handler(BaseHTTPRequestHandler):
             if self.headers["Host"] in TELEMETRY_HOSTS:  # dropped, since a refusal is retried for seconds
                 self._body()
                 self._send(200, {})
-            elif self.headers["Host"] in HOSTS:
+            elif isinstance(self.connection, ssl.SSLSocket):  # through the proxy; the hub is asked directly
                 self._inferless(json.loads(self._body() or "{}"))
             else:
                 self._hub()
@@ -245,9 +258,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def main(folder, command):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.platform = Platform(folder)
-        server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        server.tls.load_cert_chain(folder / "certificate.pem", folder / "key.pem")
+        server.folder, server.platform = folder, Platform(folder)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         os.environ.update(https_proxy=url, HF_ENDPOINT=url, REQUESTS_CA_BUNDLE=str(folder / "certificate.pem"))

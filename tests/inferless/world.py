@@ -34,9 +34,8 @@ class World:
         self.home.mkdir()
         empty = {"imports": {}, "runtimes": {}, "uploads": {}, "secrets": {}, "hub": {}, "refuse": None}
         self._write(empty | {"remote_runs": [], "downloads": [], "newest_cli": standin.CLI_VERSION})
-        names = ",".join(f"DNS:{host}" for host in standin.HOSTS)
         certificate = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=stand-in"
-        files = f"-keyout key.pem -out certificate.pem -addext subjectAltName={names}"
+        files = "-keyout key.pem -out certificate.pem"
         subprocess.run(f"{certificate} {files}".split(), cwd=self.platform, check=True, capture_output=True)
 
     @property
