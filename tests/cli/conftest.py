@@ -11,7 +11,7 @@ from mistral_serve.entrypoints.cli import main, terminal
 
 @pytest.fixture
 def cli(request, monkeypatch, capsys):
-    """Run a command in this process. It gets the session's model, since loading one takes ten seconds."""
+    """Run a command in this process. It gets the shared model, since loading one takes ten seconds."""
 
     def run(*arguments, model="miniature_llm", stdin=b""):
         llm = model and request.getfixturevalue(model)

@@ -95,7 +95,7 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, monkeypatch, cap
     def command(*arguments):
         capsys.readouterr()
         with monkeypatch.context() as patch, mock.patch.dict(os.environ):
-            # The session's model, since loading one for each command would take minutes.
+            # The shared model, since loading one for each command would take minutes.
             patch.setattr("mistral_serve.llm.LLM", lambda settings: nullcontext(miniature_llm))
             status = main([*map(str, arguments), "--model", miniature_llm.model_name])
         return status, *capsys.readouterr()
