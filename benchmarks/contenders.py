@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -135,12 +136,14 @@ def ours(work: Workload, expand_weights: bool) -> Iterator[Answer]:
     with closing(start.build_engine(work.model(work.dtype), settings)) as engine:
 
         def answer(prompts: list[list[int]]) -> Timing:
-            began, firsts = time.perf_counter(), {}
+            began = time.perf_counter()
+            firsts: dict[int, float] = {}
 
-            def noter(caller: int) -> Callable[[object], bool]:
-                return lambda token: firsts.setdefault(caller, time.perf_counter() - began) is None
+            def note(caller: int, token: object) -> bool:
+                firsts.setdefault(caller, time.perf_counter() - began)
+                return False
 
-            replies = [engines.submit(engine, p, work.tokens, noter(caller))[1] for caller, p in enumerate(prompts)]
+            replies = [engines.submit(engine, p, work.tokens, partial(note, at))[1] for at, p in enumerate(prompts)]
             assert all(len(reply.result()) == work.tokens for reply in replies)
             return Timing(time.perf_counter() - began, sum(firsts.values()) / len(prompts))
 
