@@ -27,13 +27,15 @@ class LLM:
     """A loaded model. Its methods are safe to call from many threads, and those calls share batches."""
 
     def __init__(self, settings: Settings | None = None) -> None:
+        if not isinstance(settings, Settings | None):
+            raise TypeError('LLM takes settings, such as LLM(Settings(model="demo"))')
         from mistral_serve.engine import hardware, start, weights
 
         self.settings = settings = settings or Settings()
         if hardware.choose_device(settings).type == "cpu" and "model" not in settings.model_fields_set:
             raise SetupError(
                 "There is no GPU to run on, and the default model (24B, a 48 GB download) needs one. "
-                "Try a small model with --model demo, or MISTRAL_SERVE_MODEL=demo."
+                f"Try a small model with --model demo, or MISTRAL_SERVE_MODEL=demo. {hardware.DRIVER_ADVICE}"
             )
         # All that the small files can tell is judged before the weights are downloaded.
         checkpoint = find_checkpoint(settings, weights=False)

@@ -162,6 +162,11 @@ def test_closing_frees_the_model_and_ends_the_thread(miniature):
         llm.chat(HELLO)
 
 
+def test_a_model_name_in_place_of_settings_shows_the_right_call():
+    with pytest.raises(TypeError, match=r"Settings\(model="):
+        LLM("demo")
+
+
 def test_with_no_gpu_the_default_model_is_neither_downloaded_nor_swapped(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SetupError, match=r"no GPU.*--model demo"):

@@ -1,7 +1,9 @@
 """The device: which one, in which type, with how much memory. Every `torch.cuda` call of the engine is here."""
 
+import contextlib
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import psutil
@@ -11,6 +13,9 @@ from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 
 GiB = 1 << 30
+DRIVER_ADVICE = (
+    "If nvidia-smi shows one, its driver may be too old for this torch; try: pip install torch==2.7.1 torchvision"
+)
 
 Replay = Callable[[], object]
 Capture = Callable[[Callable[[], torch.Tensor]], tuple[Replay, torch.Tensor]]
@@ -20,7 +25,7 @@ def choose_device(settings: Settings) -> torch.device:
     if settings.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if settings.device == "cuda":
-        raise SetupError("device: torch sees no CUDA GPU; check the driver with nvidia-smi, or use --device cpu")
+        raise SetupError(f"device: torch sees no CUDA GPU. {DRIVER_ADVICE}")
     return torch.device("cpu")
 
 
@@ -81,7 +86,18 @@ def cuda_capture(device: torch.device) -> Capture:
             try:
                 output = step()
             finally:
-                graph.capture_end()
+                _end_capture(graph, device, pool)
         return graph.replay, output
 
     return capture
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # torch 2.7 raises before it tells its allocator that the capture is over, and `empty_cache` would then fail.
+        for name in ("_cuda_endAllocateCurrentStreamToPool", "_cuda_endAllocateToPool"):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                getattr(torch._C, name)(device.index, pool)
+        raise

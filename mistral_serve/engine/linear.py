@@ -60,6 +60,7 @@ def _weight_of(module: nn.Module) -> Linear4bit | Tensor:
     weight = module.get_parameter("weight")
     if (state := getattr(weight, "quant_state", None)) is None:
         return weight.data
+    vars(weight)["module"] = None  # it points back at its layer, which would keep both until a garbage collection
     absmax = state.absmax
     if state.nested:  # double quantization gives each matrix its own offset, so it is undone before stacking
         absmax = bnb.functional.dequantize_blockwise(absmax, state.state2) + state.offset

@@ -52,7 +52,11 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, args=(warm_up, ready), name="engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # a thread that is inside torch when Python exits aborts the process
-        self._fast_paths = ready.result()
+        try:
+            self._fast_paths = ready.result()
+        except BaseException:
+            self.close()
+            raise
 
     def add(self, sequence: Sequence) -> None:
         if sequence.prompt_length + sequence.max_tokens > self.context_length:

@@ -68,7 +68,10 @@ def linear_maker(model: Any, settings: Settings) -> Callable[[str, Linear4bit | 
     device, dtype = model.device, model.get_input_embeddings().weight.dtype
     on_gpu = device.type == "cuda"
     cpu_kernel = not on_gpu and dtype == torch.bfloat16 and hardware.cpu_has_bfloat16()
-    expand = settings.expand_weights and not cpu_kernel and _copies_fit(model, settings, dtype)
+    expand = settings.expand_weights and not cpu_kernel
+    if expand and not _copies_fit(model, settings, dtype):
+        log.info("Expanded weights, which are faster, do not fit beside the KV cache; kv_cache_tokens can shrink that")
+        expand = False
     # float16 is finer than the checkpoint's bfloat16, but whoever asks for float32 gets it throughout.
     dense = partial(linear.dense, halve=settings.dtype == "auto")
 

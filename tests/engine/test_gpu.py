@@ -9,6 +9,7 @@ import torch
 from mistral_serve import EngineError, Settings
 from mistral_serve.engine import hardware, start, weights
 from mistral_serve.engine.attention import gather_decode
+from mistral_serve.engine.prepare import prepare
 from mistral_serve.engine.sequence import Chunk, Sampling, Sequence
 from mistral_serve.tokens import Prompt, PromptImage
 from tests.support import models
@@ -88,6 +89,23 @@ def test_a_full_size_image_and_every_kind_of_sampling_share_a_batch_and_all_memo
     assert before - hardware.free_memory(device) < hardware.GiB  # CUDA keeps its kernels and workspaces
 
 
+def test_a_folder_gives_the_same_tokens_fresh_and_prepared_and_no_weight_is_held_twice(device, tmp_path):
+    config = models.mistral3_config(
+        models.REAL_TEXT | {"num_hidden_layers": 4, "vocab_size": 8192}, models.SMALL_VISION
+    )
+    random_model(config, device, torch.bfloat16).save_pretrained(tmp_path / "fresh")
+    settings, answers = Settings(model=str(tmp_path / "fresh")), []
+    for folder in (tmp_path / "fresh", prepare(settings, tmp_path / "prepared")):
+        model = weights.load_model(folder, settings, device, hardware.choose_dtype(settings, device))
+        hardware.release_memory(device)
+        torch.cuda.reset_peak_memory_stats()
+        loaded = torch.cuda.memory_allocated()
+        with engine_over(model, kv_cache_tokens=1024, expand_weights=False, cuda_graphs=False) as engine:
+            assert torch.cuda.max_memory_allocated() - loaded < 0.6 * hardware.GiB  # a second copy would be 0.8
+            answers.append(generate(engine, [random_ids(20, vocabulary=8192)], 8))
+    assert answers[0] == answers[1]
+
+
 def test_running_out_of_memory_fails_that_request_alone(device):
     with engine_over(nf4_model(device), tokens_per_step=16000) as engine:
         ballast = torch.empty(hardware.free_memory(device) - 3 * hardware.GiB // 2, dtype=torch.uint8, device=device)
@@ -96,3 +114,17 @@ def test_running_out_of_memory_fails_that_request_alone(device):
             large.result(timeout=120)
         assert len(small.result(timeout=120)) == 4
         del ballast
+
+
+def test_a_failed_capture_leaves_an_engine_that_runs_eagerly(device, caplog):
+    """Last, since a broken capture can leave torch's random generator unusable."""
+    model = random_model(SMALL, device, torch.float32)
+    with engine_over(model, cuda_graphs=False) as engine:
+        expected, decoder = generate(engine, [[1, 2000]], 8), engine._runner.decoder
+        head = decoder.head
+        decoder.head = lambda x: head(x) + 0 * x.sum().item()  # a capture may not wait for the device
+        with torch.no_grad():
+            start.warm_up(Settings(), engine._runner)
+        assert engine._runner.graphs == []
+        assert "CUDA graphs are off" in caplog.text
+        assert generate(engine, [[1, 2000]], 8) == expected

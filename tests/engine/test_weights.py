@@ -1,5 +1,7 @@
+import gc
 import json
 import shutil
+import weakref
 
 import psutil
 import pytest
@@ -8,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mistral_serve import Settings, SetupError
 from mistral_serve.engine import linear, weights
+from mistral_serve.engine.decoder import Decoder
 from tests.support import models
 from tests.support.engines import engine_for, generate, random_ids, reference_for
 
@@ -65,6 +68,18 @@ def test_the_repacked_cpu_kernel_is_right_or_not_used(miniature):
     layer, x = linear.fuse([module], torch.bfloat16), torch.linspace(-1, 1, 3 * 64).view(3, 64)
     expected = x @ layer.expanded(torch.float32).T
     assert (linear.repacked(layer)(x.bfloat16()) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_fused_weights_free_their_parts_without_waiting_for_a_garbage_collection(miniature):
+    model = reference_for(miniature, quantization="nf4")
+    parts = [weakref.ref(parameter) for parameter in model.parameters() if parameter.dtype == torch.uint8]
+    gc.collect()
+    gc.disable()
+    try:
+        Decoder(model, lambda role, weight: weight)
+        assert [part() is None for part in parts] == [True] * 14
+    finally:
+        gc.enable()
 
 
 def test_a_4_bit_folder_with_the_older_module_names_keeps_its_vision_tower(miniature, tmp_path):
