@@ -2,6 +2,9 @@
 # Use == only. The pins reach a shell unquoted, where >= would be a redirection.
 build:
   cuda_version: "12.4.1"
+  system_packages:  # Triton builds its launcher with these; without them, long contexts decode more slowly
+    - gcc
+    - python3-dev
   python_packages:
     - torch==2.7.1  # built for CUDA 12; the newest needs a later driver than the platform documents
     - torchvision==0.22.1

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -119,9 +120,10 @@ def continuous(work: Workload) -> Iterator[Answer]:
         def answer(prompts: list[list[int]]) -> Timing:
             began = time.perf_counter()
             manager.add_requests(prompts, max_new_tokens=work.tokens, record_timestamps=True)
-            replies = [manager.get_result(timeout=600) for _ in prompts]
+            patience = 30 if work.device.type == "cuda" else 600  # if its thread dies, nothing else ends the wait
+            replies = list(islice(iter(partial(manager.get_result, timeout=patience), None), len(prompts)))
             seconds = time.perf_counter() - began
-            assert all(reply and len(reply.generated_tokens) == work.tokens for reply in replies), replies[0]
+            assert [len(reply.generated_tokens) for reply in replies] == [work.tokens] * len(prompts)
             return Timing(seconds, sum(reply.timestamps[0] - began for reply in replies) / len(replies))
 
         yield answer

@@ -84,6 +84,7 @@ def test_chosen_settings_go_along_but_not_secrets_or_this_machines(dry_run, monk
     ("accepted", "refused", "error"),
     [
         ("--gpu a10", "--gpu t4", "the T4 has 16 GB"),
+        ("--gpu a10 --kv-cache-tokens 8192", "--gpu a10 --kv-cache-tokens 131072", "24 more to run"),
         ("--quantization none", "--quantization none --gpu A10", "Choose A100."),
         ("--quantization none", "--quantization none --dtype float32", "No GPU of the platform"),
         ("--batch-size 1", "--batch-size 0", "--batch-size: must be at least 1"),

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mistral_serve.entrypoints.cli import options
+from mistral_serve.entrypoints.cli import options, terminal
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import GENERATION
 
@@ -36,6 +36,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    terminal.quiet_libraries()
     from mistral_serve.entrypoints import batch
 
     if args.workers is not None and (args.workers < 1 or not args.ray):

@@ -42,4 +42,5 @@ def run(args: argparse.Namespace) -> None:
         print(describe(deployment))
     else:
         model_import_id = deploy(deployment)
-        print(f"Inferless is building {deployment.name}. Follow it with: inferless log -i {model_import_id} --tail")
+        print(f"Inferless is building {deployment.name}, with the model {deployment.settings.model}.")
+        print(f"Follow it with: inferless log -i {model_import_id} --tail")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
+from mistral_serve.entrypoints.cli.terminal import quiet_libraries
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 
@@ -25,6 +26,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(args: argparse.Namespace) -> None:
+    quiet_libraries()
     from mistral_serve.entrypoints.http import server
     from mistral_serve.llm import LLM
 
@@ -38,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         server.check_key(settings, listener.getsockname()[0])
         # uvicorn drains first and then raises the signal again. A supervisor should see that as a clean stop.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        log.info("Loading %s ...", settings.model)
         with LLM(settings) as llm:
             http_server = server.create_server(llm, tls)
             listener.listen()

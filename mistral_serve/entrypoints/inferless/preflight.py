@@ -10,6 +10,7 @@ from mistral_serve.settings import DEFAULT_MODEL
 GPU_GB = {"T4": 16, "A10": 24, "A100": 80}
 WORKING_GB = 3  # CUDA's own memory, a prefill's activations and a small KV cache
 DEFAULT_MODEL_PARAMETERS = 24_011_361_280
+DEFAULT_MODEL_TOKEN_BYTES = 160 * 1024  # in the KV cache
 NF4_BYTES = 0.67  # for each parameter of the default model, with the scales and the layers that stay in 16 bits
 
 
@@ -58,11 +59,12 @@ def _require_room(deployment: Deployment, parameters: int) -> None:
     settings = deployment.settings
     each = NF4_BYTES if settings.quantization == "nf4" else 4 if settings.dtype == "float32" else 2
     weights = parameters * each / 1e9
-    fitting = [gpu for gpu, size in GPU_GB.items() if weights + WORKING_GB <= size]
+    cache = (settings.kv_cache_tokens or 0) * DEFAULT_MODEL_TOKEN_BYTES / 1e9 if settings.model == DEFAULT_MODEL else 0
+    fitting = [gpu for gpu, size in GPU_GB.items() if weights + WORKING_GB + cache <= size]
     if deployment.gpu not in fitting:
         raise SetupError(
             f"--gpu: the {deployment.gpu} has {GPU_GB[deployment.gpu]} GB, and {settings.model} needs about "
-            f"{weights:.0f} GB for its weights and {WORKING_GB} more to run. "
+            f"{weights:.0f} GB for its weights and {WORKING_GB + cache:.0f} more to run. "
             + (f"Choose {' or '.join(fitting)}." if fitting else "No GPU of the platform has that much.")
         )
 
