@@ -104,23 +104,28 @@ def test_on_ray_a_killed_worker_loses_and_doubles_no_row(miniature, miniature_ll
         for child in process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 found += [child] if "MapBatches(Worker)" in " ".join(child.cmdline()) else []
-        return found
-
-    def busy():
-        # Ray adds the name of the running method to a worker's title.
         with contextlib.suppress(psutil.NoSuchProcess):
-            return [worker for worker in engines() if ".submit" in " ".join(worker.cmdline())]
+            return [child for child in found if child.parent() not in found]  # a fork has its parent's title
+        return []
+
+    def kill_a_busy_one(workers):
+        for worker in workers:
+            worker.suspend()  # or its task could end between the look and the kill
+            if ".submit" in " ".join(worker.cmdline()):  # Ray adds the running method to a worker's title
+                worker.kill()
+                return True
+            worker.resume()
+        return False
 
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's sockets go there, and their paths have 107 bytes
         environment |= {"RAY_TMPDIR": short, "HOME": short, "HF_HUB_OFFLINE": "1"}  # it saves a token in HOME
         environment["RAY_worker_niceness"] = "0"  # at Ray's own 15, workers starve on a busy machine
         with started(arguments, tmp_path, env=environment) as process:
-            wait_until(lambda: len(journaled_rows(output)) > 3 and busy(), process)
+            wait_until(lambda: len(engines()) == 2, process)
             workers = engines()
-            assert len(workers) == 2
             assert workers[0].environ()["RAY_USAGE_STATS_ENABLED"] == "0"
-            busy()[0].kill()
+            wait_until(lambda: len(journaled_rows(output)) > 3 and kill_a_busy_one(workers), process)
             assert len(journaled_rows(output)) < len(rows)
             assert process.wait(timeout=600) == 1
 

@@ -116,6 +116,7 @@ def _collect(
         unit=" rows",
         bar_format="{l_bar}{bar}| {n:,}/{total:,} [{rate_noinv_fmt}, {remaining} left]",
         smoothing=0,  # rows end in bursts, so only the whole run's rate foretells its end
+        delay=0,
         miniters=1,
         mininterval=0.2 if sys.stderr.isatty() else 30,  # a night's log stays short
         maxinterval=60,
