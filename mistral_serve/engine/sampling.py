@@ -4,10 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mistral_serve.engine.hardware import upload
 from mistral_serve.engine.sequence import Sequence, Token
+
+GROUP = 256
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
@@ -90,22 +93,30 @@ def _draw_from_best(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     probabilities = _probabilities(best, sequences)
     before = probabilities.cumsum(dim=1) - probabilities
     probabilities.masked_fill_(before >= _column(sequences, scores.device, lambda s: s.sampling.top_p), 0)
-    return token_ids.gather(1, _draw(probabilities, sequences)[:, None])[:, 0]
+    return _draw(torch.zeros_like(scores).scatter_(1, token_ids, probabilities), sequences)
 
 
 def _probabilities(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    return (scores / _column(sequences, scores.device, lambda s: s.sampling.temperature).float()).softmax(dim=1)
+    return (scores / _column(sequences, scores.device, lambda s: s.sampling.temperature)).softmax(dim=1)
 
 
 def _draw(weights: Tensor, sequences: list[Sequence]) -> Tensor:
-    # In float64, since a float32 sum this long could round a forbidden token into having a share.
-    cumulative = weights.cumsum(dim=1, dtype=torch.float64)
-    target = _column(sequences, weights.device, lambda s: s.sampling.draw(s.generated)) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, target, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
+    """The index with the largest weight over exponential noise, which is a draw in proportion to the weights.
+
+    Searching a cumulative sum would do too, but then the rounding of another batch shape changes a seed's tokens.
+    Drawing a group, and then a member of it, takes 768 random numbers a row in place of 131,072.
+    """
+    groups = F.pad(weights, (0, -weights.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    count = groups.shape[1]
+    draws = [s.sampling.generator(s.generated).standard_exponential(count + GROUP) for s in sequences]
+    noise = upload(draws, weights.device, np.float32).clamp_(min=1e-30)
+    group = (groups.sum(dim=2) / noise[:, :count]).argmax(dim=1)
+    members = groups.gather(1, group[:, None, None].expand(-1, 1, GROUP))[:, 0]
+    return group * GROUP + (members / noise[:, count:]).argmax(dim=1)
 
 
 def _column(sequences: list[Sequence], device: torch.device, value: Callable[[Sequence], float]) -> Tensor:
-    return upload([[value(sequence)] for sequence in sequences], device, np.float64)
+    return upload([[value(sequence)] for sequence in sequences], device, np.float32)
 
 
 def _add_logprobs(tokens: list[Token], logits: Tensor, chosen: Tensor, sequences: list[Sequence]) -> None:

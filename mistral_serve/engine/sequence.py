@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.tokens import Prompt, PromptImage
 
@@ -49,10 +51,9 @@ class Sampling:
     def penalized(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
-    def draw(self, index: int) -> float:
-        """The uniform number behind a reply's token. It has no state, so no neighbour or retry can shift it."""
-        digest = hashlib.blake2b(f"{self.seed}/{index}".encode(), digest_size=6).digest()
-        return int.from_bytes(digest, "big") / (1 << 48)
+    def generator(self, index: int) -> np.random.Generator:
+        """The randomness behind one of a reply's tokens. It is made anew, so no neighbour or retry can shift it."""
+        return np.random.default_rng(int.from_bytes(hashlib.sha256(f"{self.seed}/{index}".encode()).digest(), "big"))
 
 
 @dataclass

@@ -41,10 +41,10 @@ def test_the_distribution_is_transformers(temperature, top_k, top_p, penalty):
     expected = LogitsProcessorList(steps)(torch.tensor([PROMPT]), LOGITS.clone()).softmax(1)[0]
 
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": penalty}
-    counts = Counter(draw([sequence_of(seed=seed, **options) for seed in range(4000)]))
+    counts = Counter(draw([sequence_of(seed=seed, **options) for seed in range(10_000)]))
 
     assert all(expected[token_id] > 0 for token_id in counts)
-    assert max(abs(counts[token_id] / 4000 - share) for token_id, share in enumerate(expected.tolist())) < 0.025
+    assert max(abs(counts[token_id] / 10_000 - share) for token_id, share in enumerate(expected.tolist())) < 0.02
 
 
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
@@ -77,6 +77,17 @@ def test_requests_choices_and_positions_draw_apart(varied):
 )
 def test_settings_near_zero_are_greedy(options):
     assert draw([sequence_of(**{"temperature": 9} | options) for _ in range(20)]) == [BEST[0]] * 20
+
+
+def test_draws_span_the_vocabulary_in_proportion_and_ignore_rounding():
+    sequences = [sequence_of(seed=seed, temperature=1) for seed in range(2000)]
+    shares, logits = {3: 0.1, 200: 0.2, 300: 0.3, 999: 0.4}, torch.full((1000,), -torch.inf)
+    logits[list(shares)] = torch.tensor(list(shares.values())).log()
+    counts = Counter(token.id for token in sample(logits.expand(2000, -1), sequences))
+    assert {token_id: count / 2000 for token_id, count in counts.items()} == pytest.approx(shares, abs=0.03)
+
+    flat, jitter = torch.randn(2, 1, 131072, generator=torch.Generator().manual_seed(0))
+    assert sample(flat.expand(50, -1), sequences[:50]) == sample((flat + 1e-4 * jitter).expand(50, -1), sequences[:50])
 
 
 def test_extreme_settings_stay_finite():

@@ -142,8 +142,8 @@ def test_a_streams_pieces_add_up_to_each_choice(chat_model):
 
 def test_leaving_a_stream_cancels_it(chat_model, monkeypatch):
     llm, generations = chat_model.unwrap_python_model().llm, []
-    submit = llm.submit
-    monkeypatch.setattr(llm, "submit", lambda request: generations.append(submit(request)) or generations[-1])
+    submit = llm._submit_choice
+    monkeypatch.setattr(llm, "_submit_choice", lambda *call: generations.append(submit(*call)) or generations[-1])
     stream = chat_model.predict_stream({"messages": ask("Go on"), "n": 2, "max_tokens": 500, "ignore_eos": True})
 
     next(stream)
