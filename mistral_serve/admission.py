@@ -5,6 +5,7 @@ Each step is awaited. So a request that waits holds no thread, and one whose cal
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from mistral_serve.chat import Codec, ReplyRules
@@ -13,8 +14,7 @@ from mistral_serve.concurrency.shared_jobs import SharedJobs
 from mistral_serve.concurrency.workers import TEXT_WORKERS, Workers
 from mistral_serve.engine.constraints import Constraint, Grammars
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.media.fetch import fetch_images, image_fields
-from mistral_serve.media.images import check_image
+from mistral_serve.media.pages import Pages, fetch_pages
 from mistral_serve.schemas import ChatRequest, check_parts
 from mistral_serve.settings import Settings
 from mistral_serve.tokens import Prompt
@@ -42,17 +42,17 @@ class Admission:
     async def admit(self, request: ChatRequest, choices: int) -> Admitted:
         """Every mistake in a request shows here, so none is found after its stream has begun."""
         check_parts(request, self._settings.max_parts)
-        files = await fetch_images(request, self._settings)
-        prompt, rules = await TEXT_WORKERS.run(_text_size(request), self._encode, request, files)
+        pages = await fetch_pages(request, self._settings, self._codec.longest_side)
+        prompt, rules = await TEXT_WORKERS.run(_text_size(request, pages), self._encode, request, pages)
         max_tokens = self._max_tokens(request, prompt)
         constraints = await self._constraints(rules, choices)
-        if files:
-            await self._check_images(request, files)
+        if prompt.images:
+            await self._check_pictures(pages)
         return Admitted(prompt, max_tokens, constraints)
 
-    def _encode(self, request: ChatRequest, files: dict[str, bytes]) -> tuple[Prompt, ReplyRules | None]:
+    def _encode(self, request: ChatRequest, pages: Pages) -> tuple[Prompt, ReplyRules | None]:
         rules = self._codec.reply_rules(request)
-        return self._codec.encode(request, files, self._context_length), rules
+        return self._codec.encode(request, pages, self._context_length), rules
 
     def _max_tokens(self, request: ChatRequest, prompt: Prompt) -> int:
         room = self._context_length - len(prompt.token_ids)
@@ -67,11 +67,11 @@ class Admission:
             )
         return min(wanted, room)
 
-    async def _check_images(self, request: ChatRequest, files: dict[str, bytes]) -> None:
+    async def _check_pictures(self, pages: Pages) -> None:
         await self._loader.run(0, self._codec.prepare_for_images)
         # One at a time, so that requests take turns, and a picture whose caller has left is never begun.
-        for url, field in image_fields(request).items():
-            await check_image(files[url], field, self._settings)
+        for page in dict.fromkeys(chain(*pages.values())):
+            await page.check()
 
     async def _constraints(self, rules: ReplyRules | None, choices: int) -> list[Constraint | None]:
         if rules is None:
@@ -91,10 +91,10 @@ class Admission:
             return refusal.at(*refusal.path)
 
 
-def _text_size(request: ChatRequest) -> int:
+def _text_size(request: ChatRequest, pages: Pages) -> int:
     """Roughly the work of encoding a request, in characters. It runs in the event loop, so it stops counting early."""
     per_value, enough = 100, 3_000_000
-    values: list[Any] = [request.json_schema]
+    values: list[Any] = [request.json_schema, *(page.text for page in chain(*pages.values()))]
     for tool in request.tools:
         values += [tool.description, tool.parameters]
     for message in request.messages:

@@ -86,11 +86,12 @@ class Lenient(BaseModel):
 
 
 class Part(Lenient):
-    """A piece of a message: text, or an image by its http(s) or data: URL."""
+    """A piece of a message: text, or a file by its http(s) or data: URL. The bytes say if it is a picture or a PDF."""
 
     type: Literal["text", "image"]
     text: Text = ""
     url: Text = ""
+    page: int = 0  # of the file, from 1; 0 is all of them. Only a batch job sets it.
 
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +106,22 @@ class Part(Lenient):
             if not url:
                 raise ValueError("an image part needs a `url`")
             return {"type": "image", "url": url}
-        raise ValueError(f"a part's type must be text or image_url, not {str(kind)[:40]!r}")
+        if kind in ("file", "input_file", "document_url"):
+            return {"type": "image", "url": _document_url(data)}
+        raise ValueError(f"a part's type must be text, image_url, file or document_url, not {str(kind)[:40]!r}")
+
+
+def _document_url(part: dict[str, Any]) -> Any:
+    source = part.get("file") or part.get("document_url") or part
+    if not isinstance(source, Mapping):
+        return source
+    if isinstance(content := source.get("file_data"), str) and content:
+        return content if content[:100].lstrip().lower().startswith("data:") else f"data:;base64,{content}"
+    if url := source.get("file_url") or source.get("url"):
+        return url
+    if source.get("file_id"):
+        raise ValueError("`file_id` is not supported, since no files are stored here; send the content in `file_data`")
+    raise ValueError("a file part needs `file_data`, and a document part a `document_url`")
 
 
 class TextPart(BaseModel):
@@ -120,6 +136,20 @@ class ImageUrl(BaseModel):
 class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: ImageUrl
+
+
+class FileContent(BaseModel):
+    file_data: str = Field(description="A PDF or a picture, as a data: URL or in base64.")
+
+
+class FilePart(BaseModel):
+    type: Literal["file"]
+    file: FileContent
+
+
+class DocumentPart(BaseModel):
+    type: Literal["document_url"]
+    document_url: str = Field(description="A data:, http or https URL of a PDF or a picture.")
 
 
 class ToolCall(Lenient):
@@ -151,7 +181,7 @@ class Message(Lenient):
         Literal["system", "user", "assistant", "tool"],
         sent_as(Literal["system", "developer", "user", "assistant", "tool"]),
     ]
-    content: Annotated[list[Part], sent_as(str | list[TextPart | ImagePart] | None)] = []
+    content: Annotated[list[Part], sent_as(str | list[TextPart | ImagePart | FilePart | DocumentPart] | None)] = []
     tool_calls: Annotated[list[ToolCall], sent_as(list[FunctionCall])] = []
     tool_call_id: Text = ""
 

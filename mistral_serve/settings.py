@@ -59,6 +59,10 @@ class Settings(BaseSettings):
     """Bytes of all of a request's images together."""
     max_image_pixels: int = Field(default=120_000_000, ge=1)
     """Pixels of one image."""
+    max_pages: int = Field(default=64, ge=1)
+    """Pages of all of a request's files together."""
+    document_seconds: float = Field(default=30, gt=0)
+    """Time to open a PDF, or to draw one of its pages."""
     image_fetch_seconds: float = Field(default=15, gt=0)
     """Time to fetch all of a request's images."""
     max_redirects: int = Field(default=5, ge=0)

@@ -1,9 +1,9 @@
 """A request to a prompt, with the grammar and the reader for its reply."""
 
-import hashlib
 import json
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,16 @@ import numpy as np
 
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.chat.encoders.base import Encoded
-from mistral_serve.chat.encoders.image_formats import ImageFormat, Size
+from mistral_serve.chat.encoders.image_formats import ImageFormat
 from mistral_serve.chat.grammar.lark import write_grammar
 from mistral_serve.chat.grammar.rules import ReplyRules, reply_rules
 from mistral_serve.chat.reply import ReplyReader
 from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
-from mistral_serve.chat.turns import pictures_in, to_turns
-from mistral_serve.errors import FieldPath, InvalidRequest
+from mistral_serve.chat.turns import Picture, Turn, merge, to_turns
+from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json, write_json
-from mistral_serve.media.images import decode_image, image_size
+from mistral_serve.media.pages import Page, Pages
 from mistral_serve.schemas import ChatRequest, Tool
 from mistral_serve.settings import Settings
 from mistral_serve.tokens import Grammar, Prompt, PromptImage
@@ -34,24 +34,19 @@ class Codec:
         self._encoder = load_encoder(folder)
         self._tool_format = choose_tool_format(self._encoder)
         self.vocabulary = self._encoder.vocabulary
+        self.longest_side = self._encoder.image_format.longest_side if self._encoder.image_format else 0
 
-    def encode(self, request: ChatRequest, files: Mapping[str, bytes], context_length: int) -> Prompt:
-        """The prompt, which leaves room for a token at least. `files` has the bytes of each image URL.
-
-        Only their headers are read here. Pixels are decoded when the engine asks for them.
-        """
+    def encode(self, request: ChatRequest, pages: Pages, context_length: int) -> Prompt:
+        """The prompt, which leaves room for a token at least. Pixels are decoded when the engine asks for them."""
         tools = [self._describe(tool, index) for index, tool in self._tool_format.shown_tools(request).items()]
-        self._refuse_if_far_too_long(request, tools, context_length)
+        self._refuse_if_far_too_long(request, tools, pages, context_length)
 
         turns = to_turns(request.messages, self._settings.max_json_depth)
-        pictures = pictures_in(turns)
-        image_format = self._encoder.image_format
-        if pictures and not image_format:
-            raise InvalidRequest(pictures[0].field, "this model reads text only, so it cannot take an image")
+        turns = merge([self._with_pages(turn, pages) for turn in turns], ())
         turns, tools = self._tool_format.for_encoder(turns, tools)
         encoded = self._encoder.encode(turns, tools)
-        if pictures and image_format:
-            return self._add_pictures(encoded, image_format, files, context_length)
+        if encoded.pictures and self._encoder.image_format:
+            return self._add_pictures(encoded, self._encoder.image_format, pages, context_length)
         _require_room(len(encoded.token_ids), context_length, "shorten it")
         return Prompt(encoded.token_ids)
 
@@ -82,9 +77,25 @@ class Codec:
         parameters = parse_json(write_json(tool.parameters, field, self._settings.max_json_depth), field)
         return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
-    def _refuse_if_far_too_long(self, request: ChatRequest, tools: list[dict[str, Any]], context_length: int) -> None:
+    def _with_pages(self, turn: Turn, pages: Pages) -> Turn:
+        """Each file gives way to its pages: first a page's text, then its picture."""
+        parts: list[str | Picture] = []
+        for part in turn.parts:
+            if isinstance(part, str):
+                parts.append(part)
+                continue
+            if not self._encoder.image_format:
+                raise InvalidRequest(part.field, "this model reads text only, so it cannot take an image")
+            for index, page in enumerate(pages[part.field]):
+                parts += [page.text, replace(part, page=index)]
+        return replace(turn, parts=parts)
+
+    def _refuse_if_far_too_long(
+        self, request: ChatRequest, tools: list[dict[str, Any]], pages: Pages, context_length: int
+    ) -> None:
         """Tokenizing a huge prompt takes seconds and gigabytes, only to find what its length already says."""
         length = sum(len(json.dumps(tool, ensure_ascii=False)) for tool in tools)
+        length += sum(len(page.text) for page in chain(*pages.values()))
         for message in request.messages:
             length += sum(len(part.text) for part in message.content)
             length += sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
@@ -97,9 +108,7 @@ class Codec:
                 code="context_length_exceeded",
             )
 
-    def _add_pictures(
-        self, encoded: Encoded, image_format: ImageFormat, files: Mapping[str, bytes], context_length: int
-    ) -> Prompt:
+    def _add_pictures(self, encoded: Encoded, image_format: ImageFormat, pages: Pages, context_length: int) -> Prompt:
         """Replace each picture's one token by the block of tokens that its size calls for."""
         image_id = image_format.image_id
         if encoded.token_ids.count(image_id) != len(encoded.pictures):
@@ -113,22 +122,17 @@ class Codec:
                 token_ids.append(token_id)
                 continue
             picture = next(pictures)
-            data = files[picture.url]
-            size = image_size(data, picture.field, self._settings)
-            block = image_format.token_ids(size)
+            page = pages[picture.field][picture.page]
+            block = image_format.token_ids(page.size)
             positions = [index for index, id_ in enumerate(block, start=len(token_ids)) if id_ == image_id]
-            load_pixels = partial(_load_pixels, image_format, data, size, picture.field, self._settings)
-            images.append(PromptImage(load_pixels, positions, hashlib.sha256(data).digest()))
+            images.append(PromptImage(partial(_load_pixels, image_format, page), positions, page.digest))
             token_ids += block
-        _require_room(len(token_ids), context_length, "shorten it, or send fewer or smaller images")
+        _require_room(len(token_ids), context_length, "shorten it, or send fewer or smaller images or pages")
         return Prompt(token_ids, tuple(images))
 
 
-def _load_pixels(
-    image_format: ImageFormat, data: bytes, size: Size, field: FieldPath, settings: Settings
-) -> np.ndarray:
-    image = decode_image(data, field, settings, image_format.longest_side)
-    return np.ascontiguousarray(image_format.pixels(image, size))
+def _load_pixels(image_format: ImageFormat, page: Page) -> np.ndarray:
+    return np.ascontiguousarray(image_format.pixels(page.decode(), page.size))
 
 
 def _require_room(length: int, context_length: int, advice: str) -> None:

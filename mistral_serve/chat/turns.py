@@ -22,6 +22,7 @@ IMAGE_RESULT = "(see the image that follows)"
 class Picture:
     url: str
     field: FieldPath  # where the request has it, for errors
+    page: int = 0  # the index of its page in that file
 
 
 @dataclass(frozen=True)

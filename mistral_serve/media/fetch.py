@@ -7,28 +7,31 @@ from mistral_serve.concurrency.workers import TEXT_WORKERS
 from mistral_serve.errors import FieldPath, InvalidRequest, Where
 from mistral_serve.media.allowance import Allowance, Refused
 from mistral_serve.media.data_urls import is_data_url, read_data_url
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.schemas import ChatRequest, Part
 from mistral_serve.settings import Settings
 
 
-def image_fields(request: ChatRequest) -> dict[str, FieldPath]:
-    """Each distinct image URL, with the first place where the request has it."""
-    fields: dict[str, FieldPath] = {}
-    for url, field in _images(request):
-        fields.setdefault(url, field)
-    return fields
+def file_parts(request: ChatRequest) -> dict[FieldPath, Part]:
+    """The parts that name a file, by their place in the request."""
+    return {
+        ("messages", index, "content", position): part
+        for index, message in enumerate(request.messages)
+        for position, part in enumerate(message.content)
+        if part.type == "image"
+    }
 
 
 async def fetch_images(request: ChatRequest, settings: Settings) -> dict[str, bytes]:
     """The bytes of every image in the request, by URL. The first failure cancels the other downloads."""
-    images = _images(request)
+    images = file_parts(request)
     if len(images) > settings.max_images:
-        _, first_too_many = images[settings.max_images]
         raise InvalidRequest(
-            first_too_many,
+            list(images)[settings.max_images],
             f"the request has {len(images):,} images, and the limit is {settings.max_images} (max_images)",
         )
-    fields = image_fields(request)
+    fields: dict[str, FieldPath] = {}  # each URL with the first place that has it
+    for field, part in images.items():
+        fields.setdefault(part.url, field)
     allowance = Allowance(settings)
     files = await in_order(lambda url: _fetch(url, fields[url], settings, allowance), list(fields), len(fields))
     return dict(zip(fields, files, strict=True))
@@ -36,15 +39,6 @@ async def fetch_images(request: ChatRequest, settings: Settings) -> dict[str, by
 
 async def fetch_image(url: str, field: Where, settings: Settings) -> bytes:
     return await _fetch(url, field, settings, Allowance(settings))
-
-
-def _images(request: ChatRequest) -> list[tuple[str, FieldPath]]:
-    return [
-        (part.url, ("messages", index, "content", position))
-        for index, message in enumerate(request.messages)
-        for position, part in enumerate(message.content)
-        if part.type == "image"
-    ]
 
 
 async def _fetch(url: str, field: Where, settings: Settings, allowance: Allowance) -> bytes:

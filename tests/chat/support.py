@@ -1,10 +1,11 @@
 """Short ways to write a conversation, and a stand-in for sampling that explores a grammar."""
 
-import base64
-
 import numpy as np
 
+from mistral_serve import Settings
+from mistral_serve.concurrency.blocking import wait_for
 from mistral_serve.engine.constraints import forbidden_tokens
+from mistral_serve.media.pages import fetch_pages
 from mistral_serve.schemas import ChatRequest
 
 
@@ -38,8 +39,7 @@ def request(*messages, **options):
 
 def encode(codec, *messages, context=100_000, **options):
     chat = request(*messages, **options)
-    urls = [part.url for message in chat.messages for part in message.content if part.type == "image"]
-    return codec.encode(chat, {url: base64.b64decode(url.partition(",")[2]) for url in urls}, context)
+    return codec.encode(chat, wait_for(fetch_pages(chat, Settings(), codec.longest_side)), context)
 
 
 def shown(codec, token_ids):

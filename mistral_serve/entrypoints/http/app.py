@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from mistral_serve import __version__
-from mistral_serve.entrypoints.http import operations, routes, spec
+from mistral_serve.entrypoints.http import operations, page, routes, spec
 from mistral_serve.entrypoints.http.body import Uploads
 from mistral_serve.entrypoints.http.caller import Service
 from mistral_serve.entrypoints.http.gate import Gate
@@ -45,8 +45,10 @@ def create_app(llm: "LLM") -> FastAPI:
     app.state.service = service
     app.include_router(routes.router)
     app.include_router(operations.router)
+    app.include_router(page.router)
     app.add_middleware(CancelOnHangUp)
-    app.add_middleware(Gate, api_key=llm.settings.api_key, open_paths=operations.PATHS, metrics=service.metrics)
+    open_paths = operations.PATHS | page.PATHS
+    app.add_middleware(Gate, api_key=llm.settings.api_key, open_paths=open_paths, metrics=service.metrics)
     return app
 
 

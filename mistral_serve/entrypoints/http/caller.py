@@ -68,6 +68,7 @@ class Caller:
     def __init__(self, service: Service, body: bytearray, reservation: Reservation) -> None:
         self.llm = service.llm
         self.tokens: Counter[str] = Counter()  # for the log
+        self.first_token_at: float | None = None  # by `time.monotonic`
         self._metrics = service.metrics
         self._body = body
         self._reservation: Reservation | None = reservation
@@ -129,6 +130,7 @@ class Caller:
                 async for delta in generation:
                     self._metrics.count_token(generation, position, began)
                     self.tokens["completion_tokens"] += 1
+                    self.first_token_at = self.first_token_at or generation.timings.tokens[0]
                     on_delta((choice, delta))
                     position += 1
                 reply = generation.result()
@@ -166,6 +168,7 @@ async def _caller(request: Request, service: TheService) -> AsyncIterator[Caller
         try:
             yield caller
         finally:
+            request.state.first_token_at = caller.first_token_at
             caller.close()
             service.callers_gone += 1
 

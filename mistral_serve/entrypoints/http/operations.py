@@ -1,9 +1,8 @@
-"""The routes that need no key: health, metrics and the page."""
+"""The routes that need no key: health and metrics."""
 
-from importlib.resources import files
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -11,14 +10,7 @@ from mistral_serve.entrypoints.http.caller import TheService
 from mistral_serve.entrypoints.http.refusals import ErrorBody
 from mistral_serve.errors import EngineError
 
-PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
-# With this the browser itself sees to it that the page loads nothing from outside and runs no script but ours.
-PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
-PATHS = {"/health", "/metrics", *PAGE}
+PATHS = {"/health", "/metrics"}
 
 router = APIRouter()
 
@@ -36,13 +28,3 @@ async def health(service: TheService) -> dict[Literal["status"], Literal["ok"]]:
 async def metrics(service: TheService) -> Response:
     """In Prometheus's text format."""
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-async def page(request: Request) -> Response:
-    name, media_type = PAGE[request.scope["path"]]
-    content = (files(__package__) / "static" / name).read_bytes()
-    return Response(content, headers=PAGE_HEADERS, media_type=media_type)
-
-
-for path in PAGE:
-    router.add_api_route(path, page, methods=["GET", "HEAD"], include_in_schema=False)
