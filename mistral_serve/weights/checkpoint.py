@@ -13,6 +13,8 @@ DEMO_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PINNED_REVISIONS = {DEFAULT_MODEL: "68faf511d618ef198fef186659617cfd2eb8e33a"}
 
 CONFIG_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SYSTEM_PROMPT = "SYSTEM_PROMPT.txt"
+SMALL_FILES = [*CONFIG_FILES, SYSTEM_PROMPT]
 # Not *.safetensors: Mistral's repositories hold the same weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
 
@@ -63,7 +65,7 @@ def find_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     elif path.exists() or name.startswith(("/", ".", "~")):
         raise SetupError(f"model: there is no folder {name}")
     else:
-        folder = _download(model, CONFIG_FILES)
+        folder = _download(model, SMALL_FILES)
         checkpoint = Checkpoint(name, folder.name, folder)
 
     if not (checkpoint.folder / "config.json").is_file():

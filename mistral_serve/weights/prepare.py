@@ -14,7 +14,7 @@ from mistral_serve.hardware import choose_device, choose_dtype
 from mistral_serve.settings import Settings
 from mistral_serve.weights import nf4
 from mistral_serve.weights.checkpoint import (
-    CONFIG_FILES,
+    SMALL_FILES,
     Checkpoint,
     fetch_weights,
     files_matching,
@@ -110,7 +110,7 @@ def _make(folder: Path, source: Checkpoint, recipe: Recipe, settings: Settings) 
 
 
 def _write_model(origin: Path, folder: Path, recipe: Recipe, settings: Settings) -> None:
-    for path in files_matching(origin, CONFIG_FILES):
+    for path in files_matching(origin, SMALL_FILES):
         if not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
     model = servable_config(origin, settings)

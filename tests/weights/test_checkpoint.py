@@ -13,7 +13,7 @@ from mistral_serve.settings import DEFAULT_MODEL
 from mistral_serve.weights.checkpoint import PINNED_REVISIONS, find_checkpoint
 
 COMMIT = PINNED_REVISIONS[DEFAULT_MODEL]
-SMALL = {"config.json", "tekken.json", "model.safetensors.index.json"}
+SMALL = {"config.json", "tekken.json", "SYSTEM_PROMPT.txt", "model.safetensors.index.json"}
 SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
 FILES = SMALL | SHARDS | {"consolidated.safetensors", "README.md", "onnx/config.json"}
 
