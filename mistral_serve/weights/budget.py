@@ -1,11 +1,15 @@
 """How a device's memory is shared among the weights, a step's work and the KV cache.
 
-The same sums refuse a model before it is downloaded and size the cache after it is loaded, so the two agree.
+The same sums plan for a card, refuse a model before it is downloaded and size the cache after it is loaded, so the
+three agree.
 """
 
 import math
 from dataclasses import dataclass
 
+import torch
+
+from mistral_serve import hardware
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 from mistral_serve.weights import nf4
@@ -22,6 +26,11 @@ class Budget:
     on_gpu: bool
     itemsize: int  # of the compute type
 
+    @classmethod
+    def on(cls, device: torch.device, config: ModelConfig, settings: Settings) -> "Budget":
+        itemsize = hardware.choose_dtype(settings, device).itemsize
+        return cls(config, settings, on_gpu=device.type == "cuda", itemsize=itemsize)
+
     @property
     def weight_bytes(self) -> int:
         config = self.config
@@ -35,13 +44,15 @@ class Budget:
         """Of one token's keys and values in the cache."""
         return self.config.layers * 2 * self.config.kv_heads * self.config.head_dim * self.itemsize
 
-    def require_room(self, free: int) -> None:
-        """Before loading: refuse a model that would leave no room for its cache."""
+    def shortfall(self, free: int) -> str | None:
+        """Before loading: what does not fit, if the model would leave no room for its cache."""
         if self.weight_bytes > free:
-            raise too_little_memory(
-                f"the weights need {self.weight_bytes / GiB:.1f} GiB, and {free / GiB:.1f} GiB is free"
-            )
-        self.cache_tokens(free - self.weight_bytes)
+            return f"the weights need {self.weight_bytes / GiB:.1f} GiB, and {free / GiB:.1f} GiB is free"
+        return self._cache_shortfall(free - self.weight_bytes)
+
+    def require_room(self, free: int) -> None:
+        if finding := self.shortfall(free):
+            raise too_little_memory(finding)
 
     def room_for_copies(self, free: int) -> int:
         """Before loading: what expanded copies may take. They never cost the context, or a cache that was asked for."""
@@ -52,16 +63,23 @@ class Budget:
 
     def cache_tokens(self, free: int) -> int:
         """The size of the cache, given what is free beside the weights."""
-        spare = self._spare(free)
-        offered = spare if self.on_gpu else min(spare, GiB)
+        if finding := self._cache_shortfall(free):
+            raise too_little_memory(finding)
+        return self._wanted_tokens(free)
+
+    def _wanted_tokens(self, free: int) -> int:
+        offered = self._spare(free) if self.on_gpu else min(self._spare(free), GiB)
         usable = self.settings.max_batch_size * self.config.max_positions
-        tokens = self.settings.kv_cache_tokens or max(min(offered // self.token_bytes, usable), FEWEST_TOKENS)
-        if tokens * self.token_bytes > spare:
-            raise too_little_memory(
-                f"a KV cache of {tokens:,} tokens needs {tokens * self.token_bytes / GiB:.1f} GiB, "
-                f"and {spare / GiB:.1f} GiB is left beside the weights and a step's work"
-            )
-        return tokens
+        return self.settings.kv_cache_tokens or max(min(offered // self.token_bytes, usable), FEWEST_TOKENS)
+
+    def _cache_shortfall(self, free: int) -> str | None:
+        tokens, spare = self._wanted_tokens(free), self._spare(free)
+        if tokens * self.token_bytes <= spare:
+            return None
+        return (
+            f"a KV cache of {tokens:,} tokens needs {tokens * self.token_bytes / GiB:.1f} GiB, "
+            f"and {spare / GiB:.1f} GiB is left beside the weights and a step's work"
+        )
 
     def _spare(self, free: int) -> int:
         """What is free, less room for a step's activations, the vision tower's, and the graphs."""

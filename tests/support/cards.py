@@ -51,19 +51,24 @@ def empty_matrix(shape, device):
     return nf4.Matrix4bit(packed, torch.empty(weights // 64, device=device), tuple(shape))
 
 
-def real_decoder(home, seconds=triton_wins, dtype=torch.bfloat16, layers=40, room_for_copies=0):
-    """The 24B decoder as a GPU holds it, on `meta`: with no memory behind its tensors, and so no values to check.
-
-    The caller sees to it that Triton launches nothing.
-    """
-    source, meta = models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": layers}), torch.device("meta")
-    config, tensors, generator = parse_config(source), RandomTensors(source, meta, dtype), torch.Generator()
+@contextlib.contextmanager
+def card_on_meta(home, seconds):
+    """Tensors have no memory behind them, and so no values to check. The caller sees that Triton launches nothing."""
+    generator = torch.Generator()
     with (
         card(home, seconds),
         mock.patch.object(race, "require_close"),
         mock.patch.object(torch, "Generator", return_value=generator),
-        mock.patch.object(nf4, "random_matrix", lambda shape, generator: empty_matrix(shape, meta)),
-        mock.patch.object(nf4, "quantize", lambda matrix, dtype, device: empty_matrix(matrix.shape, meta)),
+        mock.patch.object(nf4, "random_matrix", lambda shape, generator: empty_matrix(shape, "meta")),
+        mock.patch.object(nf4, "quantize", lambda matrix, dtype, device: empty_matrix(matrix.shape, "meta")),
     ):
+        yield
+
+
+def real_decoder(home, seconds=triton_wins, dtype=torch.bfloat16, layers=40, room_for_copies=0):
+    """The 24B decoder as a GPU holds it, on `meta`."""
+    source, meta = models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": layers}), torch.device("meta")
+    config, tensors = parse_config(source), RandomTensors(source, meta, dtype)
+    with card_on_meta(home, seconds):
         kernels = gpu_kernels(config, Settings(), meta, dtype, room_for_copies)
         return Decoder(Weights(config, tensors, meta, dtype, quantize=True), kernels)

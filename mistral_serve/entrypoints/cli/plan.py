@@ -1,0 +1,126 @@
+"""`mistral-serve plan`: what a model takes on a card, and how many callers fit, from its config alone."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING, Any
+
+from mistral_serve.entrypoints.cli.options import add_settings, read_settings
+from mistral_serve.errors import InvalidRequest, SetupError
+from mistral_serve.settings import WEIGHTS, Settings
+from mistral_serve.weights.cards import CARDS, OTHER_NAMES
+from mistral_serve.weights.config import ModelConfig
+
+if TYPE_CHECKING:
+    from mistral_serve.weights.capacity import Capacity
+
+SIZING = ("kv_cache_tokens", "max_batch_size", "expand_weights")
+DEFAULT_TOKENS = 4096
+GPU_CHOICES = f"{', '.join(CARDS)}, a size such as 31.3GiB, or all"
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="work out what fits on a GPU",
+        description="Print the memory of the weights and the KV cache, the context, and how many callers fit at once. "
+        "It needs the model's config only: no weights, no GPU. It exits 1 if the model does not fit.",
+    )
+    parser.add_argument("--gpu", type=_gpu, metavar="CARD", help=f"{GPU_CHOICES} (default: this machine's device)")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=DEFAULT_TOKENS,
+        metavar="N",
+        help=f"a caller's prompt and answer together (default: {DEFAULT_TOKENS})",
+    )
+    add_settings(parser, (*WEIGHTS, *SIZING))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mistral_serve.weights.capacity import Capacity, cards_that_fit, config_of  # imports torch
+
+    if args.tokens < 1:
+        raise InvalidRequest("--tokens", "must be at least 1")
+    settings = read_settings(args)
+    config = config_of(settings)
+    if args.gpu == "all":
+        print(_table(config, settings, args.tokens))
+        return
+    if args.gpu:
+        gib = CARDS.get(args.gpu) or float(args.gpu.removesuffix("GiB"))
+        device, capacity = f"one {args.gpu} card", Capacity.of_card(gib, config, settings)
+    else:
+        capacity = Capacity.here(config, settings)
+        device = "this machine's GPU" if capacity.budget.on_gpu else "this machine's CPU"
+        if not capacity.budget.on_gpu and "model" not in settings.model_fields_set:
+            raise SetupError("There is no GPU here, and the default model needs one. Try --gpu A100, or --gpu all.")
+
+    if capacity.shortfall:
+        fitting = cards_that_fit(CARDS, config, settings)
+        advice = f"It fits on: {', '.join(fitting)}." if fitting else "It fits on none of the cards known by name."
+        raise SetupError(f"{settings.model} does not fit on {device}: {capacity.shortfall}. {advice}")
+    print(f"{settings.model} on {device}, with {_size(capacity.free)} free\n")
+    print(_report(capacity, args.tokens))
+
+
+def _report(capacity: "Capacity", tokens: int) -> str:
+    budget, callers = capacity.budget, capacity.callers(tokens)
+    cache = _size(capacity.cache_tokens * budget.token_bytes)
+    limit = ""
+    if callers == budget.settings.max_batch_size:
+        limit = " (the limit is --max-batch-size)"
+    elif callers == 0:
+        limit = " (that is more than the context)"
+    report = (
+        f"Weights  {_size(budget.weight_bytes)}\n"
+        f"Cache    {cache}, which is {capacity.cache_tokens:,} tokens of {budget.token_bytes / 1024:g} KiB\n"
+        f"Context  {capacity.context:,} tokens\n"
+        f"Callers  {callers} at once, of {tokens:,} tokens each{limit}"
+    )
+    least = capacity.with_most_copies()
+    if least.cache_tokens < capacity.cache_tokens:
+        report += (
+            f"\n\nIf expanded copies of the weights prove faster, they take up to {_size(least.copy_bytes)}."
+            f"\nThat leaves {least.cache_tokens:,} tokens and {least.callers(tokens)} callers. "
+            "--no-expand-weights keeps it all for the cache."
+        )
+    return report
+
+
+def _table(config: ModelConfig, settings: Settings, tokens: int) -> str:
+    from mistral_serve.weights.capacity import Capacity
+
+    rows = [["Card", "Free", "Weights", "Cache tokens", "Context", f"Callers of {tokens:,} tokens"]]
+    for card, gib in CARDS.items():
+        most = Capacity.of_card(gib, config, settings)
+        held = ["does not fit", "", ""]
+        if not most.shortfall:
+            least = most.with_most_copies()
+            cache = _span(least.cache_tokens, most.cache_tokens)
+            held = [cache, f"{most.context:,}", _span(least.callers(tokens), most.callers(tokens))]
+        rows.append([card, _size(most.free), _size(most.budget.weight_bytes), *held])
+
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def _span(least: int, most: int) -> str:
+    return f"{most:,}" if least == most else f"{least:,} to {most:,}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def _gpu(text: str) -> str:
+    """`all`, a name in CARDS, or a size."""
+    typed = re.sub("[ _-]", "", text.upper())
+    for name in ("all", *CARDS, *OTHER_NAMES):
+        if typed == name.upper().replace("-", ""):
+            return OTHER_NAMES.get(name, name)
+    # Not GB: a card that is sold as 24 GB may have 22 GiB, and that difference is half of its cache.
+    if size := re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?GIB", text.upper()):
+        return f"{size[1]}GiB"
+    raise argparse.ArgumentTypeError(f"choose one of {GPU_CHOICES}")
