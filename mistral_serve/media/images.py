@@ -3,27 +3,23 @@
 import contextlib
 import io
 import math
-import re
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import X_RESOLUTION, Y_RESOLUTION, TiffImageFile
 
 from mistral_serve.concurrency.workers import TEXT_WORKERS, Workers
 from mistral_serve.errors import InvalidRequest, Where
+from mistral_serve.media.kinds import is_heic, other_kind
 from mistral_serve.settings import Settings
 
 # Pillow knows forty formats, and hands some to other programs. A caller reaches only these.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_NOT_PICTURES = {
-    rb"\Z": "empty",
-    rb"(?s)....ftyp(hei|hev|mif1)": "a HEIC photo",
-    rb"%PDF": "a PDF",
-    rb"(?is)\W*(!doctype html|html|head|body)": "a web page",
-    rb"(?is).*<svg": "an SVG drawing",
-}
+MOST_FRAMES = 2000  # of a TIFF. Each is found only by way of all those before it.
+_PREVIEW_OR_MASK = 0b101  # bits of a TIFF frame's NewSubfileType
 _ROTATIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,48 +41,66 @@ _HUGE_DECODES = Workers("huge-images", {math.inf: 1})
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_image_pixels takes its place
 
 
-def image_size(data: bytes, field: Where, settings: Settings) -> tuple[int, int]:
-    """The upright width and height, from the header alone."""
+def page_frames(data: bytes, field: Where, settings: Settings) -> list[int]:
+    """The frames that are pages. Only a TIFF has several: of an animation, the first picture stands for it."""
     with _opened(data, field, settings) as image:
-        sideways = _orientation(image) >= 5
-        return (image.height, image.width) if sideways else image.size
+        if not isinstance(image, TiffImageFile):
+            return [0]
+        frames = []
+        for frame in range(MOST_FRAMES):
+            image.seek(frame)
+            if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
+                frames.append(frame)
+            # Pillow's own count ends quietly at a page that is cut off. This way, the next seek raises.
+            if not image.tag_v2.next:
+                return frames or [0]
+        raise InvalidRequest(field, f"the TIFF has more than {MOST_FRAMES:,} pages; split it")
 
 
-def decode_image(data: bytes, field: Where, settings: Settings, longest_side: int) -> Image.Image:
-    """Decode by what the bytes are. Of an animation or a TIFF with pages, this is the first picture.
+def image_size(data: bytes, field: Where, settings: Settings, frame: int = 0) -> tuple[int, int]:
+    """The upright width and height, from the header alone."""
+    with _opened(data, field, settings, frame) as image:
+        width, height = _in_square_pixels(image)
+        return (height, width) if _orientation(image) >= 5 else (width, height)
+
+
+def decode_image(data: bytes, field: Where, settings: Settings, longest_side: int, frame: int = 0) -> Image.Image:
+    """Decode by what the bytes are.
 
     The size is kept, except that a huge or hair-thin picture is scaled to `longest_side`, as the encoder would.
     """
-    with _opened(data, field, settings) as image:
-        huge = image.width * image.height > ORDINARY_PIXELS
-        ratio = max(image.size) / longest_side
-        thin = min(image.size) <= ratio  # the encoders would scale its short side to no pixels at all
-        size = image.size
+    with _opened(data, field, settings, frame) as image:
+        size = width, height = _in_square_pixels(image)
+        huge = width * height > ORDINARY_PIXELS
+        ratio = max(size) / longest_side
+        thin = min(size) <= ratio  # the encoders would scale its short side to no pixels at all
         if ratio > 1 and (huge or thin):
-            size = max(1, round(image.width / ratio)), max(1, round(image.height / ratio))
+            size = max(1, round(width / ratio)), max(1, round(height / ratio))
         if huge:
             return _HUGE_DECODES.submit(math.inf, _render, image, size).result()
         return _render(image, size)
 
 
-async def check_image(data: bytes, field: Where, settings: Settings) -> None:
+async def check_image(data: bytes, field: Where, settings: Settings, frame: int = 0) -> None:
     """Raise what `decode_image` would, at less cost, a few pictures at a time, and keeping no pixels."""
-    width, height = await TEXT_WORKERS.run(len(data), image_size, data, field, settings)
-    await _CHECKS.run(width * height, _try_decoding, data, field, settings)
+    width, height = await TEXT_WORKERS.run(len(data), image_size, data, field, settings, frame)
+    await _CHECKS.run(width * height, _try_decoding, data, field, settings, frame)
 
 
-def _try_decoding(data: bytes, field: Where, settings: Settings) -> None:
+def _try_decoding(data: bytes, field: Where, settings: Settings, frame: int) -> None:
     # Not Pillow's `verify`, which reads only a PNG's checksums and passes a JPEG that is cut off.
-    with _opened(data, field, settings) as image:
+    with _opened(data, field, settings, frame) as image:
         _load(image, (1, 1))
         _on_white(_in_8_bits(image.crop((0, 0, 1, 1))))  # whether colours convert depends on their kind alone
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, field: Where, settings: Settings) -> Iterator[Image.Image]:
+def _opened(data: bytes, field: Where, settings: Settings, frame: int = 0) -> Iterator[Image.Image]:
     """Read the header, and turn whatever Pillow raises, now or while decoding, into the caller's mistake."""
     try:
-        with contextlib.closing(Image.open(io.BytesIO(data), formats=FORMATS)) as image:
+        with contextlib.closing(_open(data, field)) as image:
+            if frame:
+                image.seek(frame)
             if image.width * image.height > settings.max_image_pixels:
                 raise InvalidRequest(
                     field,
@@ -97,14 +111,35 @@ def _opened(data: bytes, field: Where, settings: Settings) -> Iterator[Image.Ima
     except InvalidRequest:
         raise
     except UnidentifiedImageError:
-        kinds = (kind for start, kind in _NOT_PICTURES.items() if re.match(start, data[:1024]))
-        kind = next(kinds, "something else, or cut off")
-        raise InvalidRequest(field, f"not an image in a known format ({', '.join(FORMATS)}): it is {kind}") from None
+        known = f"not an image in a known format ({', '.join(FORMATS)}, HEIC), nor a PDF"
+        raise InvalidRequest(field, f"{known}: it is {other_kind(data)}") from None
     except Image.DecompressionBombError:
         limit = min(settings.max_image_pixels, 2 * (Image.MAX_IMAGE_PIXELS or 0))
         raise InvalidRequest(field, f"the image has more than {limit:,} pixels (max_image_pixels)") from None
     except Exception as error:  # Pillow's decoders raise a dozen kinds on damaged bytes
         raise InvalidRequest(field, f"the image is cut off or damaged ({error})") from None
+
+
+def _open(data: bytes, field: Where) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        if not is_heic(data):  # only now, since an AVIF may begin the same way
+            raise
+    try:
+        from pi_heif import HeifImageFile
+    except ImportError:
+        raise InvalidRequest(field, "a HEIC photo needs the extra `heic`: pip install 'mistral-serve[heic]'") from None
+    return HeifImageFile(io.BytesIO(data))  # not registered, which would change Pillow for the whole program
+
+
+def _in_square_pixels(image: Image.Image) -> tuple[int, int]:
+    """A standard fax has half as many lines to the inch as columns, and viewers stretch it."""
+    if isinstance(image, TiffImageFile):
+        across, down = (float(image.tag_v2.get(tag, 0)) for tag in (X_RESOLUTION, Y_RESOLUTION))
+        if 0 < down * 1.5 < across < down * 2.5 and image.tag_v2.get(ExifTags.Base.Orientation, 1) < 5:
+            return image.width, round(image.height * across / down)
+    return image.size
 
 
 def _orientation(image: Image.Image) -> int:

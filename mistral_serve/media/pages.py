@@ -8,9 +8,12 @@ from functools import partial
 from PIL import Image
 
 from mistral_serve.concurrency.workers import TEXT_WORKERS
-from mistral_serve.errors import FieldPath, Where
+from mistral_serve.errors import FieldPath, InvalidRequest, Where
+from mistral_serve.media.allowance import Allowance
 from mistral_serve.media.fetch import fetch_images, file_parts
-from mistral_serve.media.images import check_image, decode_image, image_size
+from mistral_serve.media.images import check_image, decode_image, image_size, page_frames
+from mistral_serve.media.kinds import is_pdf
+from mistral_serve.media.pdfs import Pdf
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.settings import Settings
 
@@ -32,20 +35,80 @@ Pages = Mapping[FieldPath, list[Page]]  # by the place of each file in its reque
 async def fetch_pages(request: ChatRequest, settings: Settings, longest_side: int) -> Pages:
     """`longest_side` is the most pixels that the model uses, and 0 if it reads text only."""
     files = await fetch_images(request, settings)
-    read: dict[str, list[Page]] = {}
-    for field, part in file_parts(request).items():
-        if part.url not in read:
-            data = files[part.url]
-            read[part.url] = await TEXT_WORKERS.run(len(data), read_pages, data, field, settings, longest_side)
-    return {field: read[part.url] for field, part in file_parts(request).items()}
+    reader = PageReader(settings, longest_side)
+    parts = file_parts(request)
+    return {field: await reader.read(files[part.url], field, part.page) for field, part in parts.items()}
 
 
-def read_pages(data: bytes, field: Where, settings: Settings, longest_side: int) -> list[Page]:
-    return [
-        Page(
-            size=image_size(data, field, settings),
-            digest=hashlib.sha256(data).digest(),
-            decode=partial(decode_image, data, field, settings, longest_side),
-            check=partial(check_image, data, field, settings),
-        )
-    ]
+async def count_pages(data: bytes, field: Where, settings: Settings) -> int:
+    if is_pdf(data):
+        return await Pdf(data, field, settings, Allowance(settings)).count()
+    return len(await TEXT_WORKERS.run(len(data), page_frames, data, field, settings))
+
+
+class PageReader:
+    """Reads the files of one request, and holds them together to its limits."""
+
+    def __init__(self, settings: Settings, longest_side: int) -> None:
+        self._settings = settings
+        self._longest_side = longest_side
+        self._allowance = Allowance(settings)  # for what PDFs unpack to
+        self._known: dict[tuple[bytes, int], list[Page]] = {}
+        self._count = 0
+
+    async def read(self, data: bytes, field: Where, only_page: int = 0) -> list[Page]:
+        digest = await TEXT_WORKERS.run(len(data), lambda: hashlib.sha256(data).digest())
+        pages = self._known.get((digest, only_page))
+        if pages:
+            self._check_room(len(pages), field)
+        else:
+            read = self._pdf if is_pdf(data) else self._picture
+            pages = self._known[digest, only_page] = await read(data, digest, field, only_page)
+        self._count += len(pages)
+        return pages
+
+    async def _pdf(self, data: bytes, digest: bytes, field: Where, only_page: int) -> list[Page]:
+        pdf = Pdf(data, field, self._settings, self._allowance)
+        numbers = self._select(await pdf.count(), only_page, field)
+        described = await pdf.describe(numbers, self._longest_side)
+        return [
+            Page(
+                size=size,
+                digest=_page_digest(digest, number),
+                decode=partial(pdf.decode, number, size),
+                check=partial(pdf.check, number, size),
+                text=text and f"Text of page {number}:\n{text}",
+            )
+            for number, (size, text) in zip(numbers, described, strict=True)
+        ]
+
+    async def _picture(self, data: bytes, digest: bytes, field: Where, only_page: int) -> list[Page]:
+        file = data, field, self._settings
+
+        def page(frame: int) -> Page:
+            return Page(
+                size=image_size(*file, frame),
+                digest=_page_digest(digest, frame),
+                decode=partial(decode_image, *file, self._longest_side, frame),
+                check=partial(check_image, *file, frame),
+            )
+
+        frames = await TEXT_WORKERS.run(len(data), page_frames, *file)
+        numbers = self._select(len(frames), only_page, field)
+        return await TEXT_WORKERS.run(len(data), lambda: [page(frames[number - 1]) for number in numbers])
+
+    def _select(self, count: int, only_page: int, field: Where) -> list[int]:
+        if not 0 <= only_page <= count:
+            raise InvalidRequest(field, f"there is no page {only_page:,}; the file ends with page {count:,}")
+        self._check_room(1 if only_page else count, field)
+        return [only_page] if only_page else list(range(1, count + 1))
+
+    def _check_room(self, count: int, field: Where) -> None:
+        total, limit = self._count + count, self._settings.max_pages
+        if total > limit:
+            holder = "with this file the request" if self._count else "the file"
+            raise InvalidRequest(field, f"{holder} has {total:,} pages, and the limit is {limit:,} (max_pages)")
+
+
+def _page_digest(file_digest: bytes, page: int) -> bytes:
+    return hashlib.sha256(b"%b %d" % (file_digest, page)).digest()

@@ -202,9 +202,7 @@ def test_a_cut_off_file_is_refused(format, share):
         (b"", "empty"),
         (b"\xef\xbb\xbf\n<!DOCTYPE html><svg>", "web page"),
         (b"<?xml version='1.0'?>\n<svg>", "SVG"),
-        (b"%PDF-1.7", "PDF"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
-        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic", "HEIC"),
+        (b"PK\x03\x04", "Office"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),  # Pillow would run Ghostscript
     ],
 )

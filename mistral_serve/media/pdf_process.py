@@ -1,0 +1,88 @@
+"""Gives pdfium its jobs. It is not thread-safe, and a hostile file can crash it, stall it or fill the memory.
+
+So each thread has a process of its own, which starts at its first PDF and ends with the thread. multiprocessing would
+not do: a fork copies the engine's locks, and a spawn runs the caller's script again.
+"""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from typing import Any
+
+from mistral_serve.errors import EngineError
+from mistral_serve.media.allowance import Refused
+
+MEMORY = 2 << 30  # for one process. A picture at the default limit on pixels takes a quarter of it.
+
+_PROGRAM = f"""
+import sys
+sys.path[:] = sys.argv[1:]
+from mistral_serve.media.pdf_worker import serve
+serve({MEMORY})
+"""
+_own = threading.local()
+
+
+class TooSlow(Exception):
+    """The job's time ran out."""
+
+
+def run_job(task: str, data: bytes, arguments: list[Any], seconds: float) -> tuple[Any, bytes]:
+    """The result and the pixels of one of `pdf_worker`'s tasks."""
+    if getattr(_own, "worker", None) is None or not _own.worker.alive():
+        _own.worker = _Worker()
+    try:
+        return _own.worker.run({"task": task, "arguments": arguments, "seconds": seconds}, data)
+    except BaseException:
+        _own.worker.end()  # the next file gets a process that no bad one has touched
+        raise
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # In a session of its own, so that Ctrl-C and a signal to the server's group leave it to us.
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self.end = weakref.finalize(self, _end, self._process)
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, job: dict[str, Any], data: bytes) -> tuple[Any, bytes]:
+        jobs, answers = self._process.stdin, self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            jobs.write(json.dumps({**job, "bytes": len(data)}).encode() + b"\n")
+            jobs.write(data)
+            jobs.flush()
+        line = answers.readline()
+        if not line.endswith(b"\n"):
+            raise self._cause_of_death()
+        answer = json.loads(line)  # not a pickle, by which a process that a file has taken over could run code here
+        if "refusal" in answer:
+            raise Refused(answer["refusal"])
+        pixels = answers.read(answer["bytes"])
+        if len(pixels) < answer["bytes"]:
+            raise self._cause_of_death()
+        return answer["result"], pixels
+
+    def _cause_of_death(self) -> Exception:
+        status = self._process.wait()
+        if status == -signal.SIGALRM:
+            return TooSlow()
+        if status == 1:  # Python's, for an exception
+            return EngineError("the program that reads PDFs failed; its error is in the log")
+        return Refused(f"the PDF is damaged, or needs more than {MEMORY >> 30} GiB of memory to read")
+
+
+def _end(process: Any) -> None:
+    process.kill()
+    with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits
+        pass

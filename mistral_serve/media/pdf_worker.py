@@ -1,0 +1,128 @@
+"""The program that reads PDFs, in a process of its own. Nothing else imports pdfium.
+
+It answers one job at a time, from stdin to stdout. A job and an answer are each a line of JSON, and then `bytes` bytes.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pypdfium2 as pdfium
+from pypdfium2 import raw
+
+Answer = tuple[Any, bytes]
+
+# pdfium marks a hyphen at the end of a line, and passes on whatever a font with no map to Unicode gives.
+_TIDY = {**dict.fromkeys({*range(32), 0xFFFF} - {ord("\n"), ord("\t")}), 0x02: "-", 0xFFFE: "-"}
+
+
+class Unreadable(Exception):
+    """Why the PDF is refused."""
+
+
+def serve(memory: int) -> None:
+    for kind, limit in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, memory):
+        with contextlib.suppress(ValueError):  # not every system has each limit
+            resource.setrlimit(kind, (limit, limit))
+    # Left to its default, the alarm ends the process even in the middle of pdfium, and even if the parent has died.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    jobs, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
+
+    while line := jobs.readline():
+        job = json.loads(line)
+        data = jobs.read(job["bytes"])
+        signal.setitimer(signal.ITIMER_REAL, job["seconds"])
+        answer, pixels = _answer(job["task"], data, job["arguments"])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        answers.write(json.dumps({**answer, "bytes": len(pixels)}).encode() + b"\n")
+        answers.write(pixels)
+        answers.flush()
+        del data, pixels  # an idle process holds no file
+
+
+def _answer(task: str, data: bytes, arguments: list[Any]) -> tuple[dict[str, Any], bytes]:
+    try:
+        with _opened(data) as document:
+            result, pixels = _TASKS[task](document, *arguments)
+    except Unreadable as cause:
+        return {"refusal": str(cause)}, b""
+    except MemoryError:
+        os.abort()  # as pdfium does
+    return {"result": result}, pixels
+
+
+def _count(document: Any) -> Answer:
+    return len(document), b""
+
+
+def _describe(document: Any, numbers: list[int], max_pixels: int) -> Answer:
+    """The width, the height and the text of each page, upright and as far as it is shown."""
+    described = []
+    for number in numbers:
+        with _page(document, number) as page:
+            _check_pictures(page, number, max_pixels)
+            size = page.get_size()
+            if document.formenv:
+                page.flatten()  # which puts what was typed into a form's fields into the page's text
+        with _page(document, number) as page:
+            described.append((*size, page.get_textpage().get_text_bounded().translate(_TIDY).strip()))
+    return described, b""
+
+
+def _draw(document: Any, number: int, width: int, height: int) -> Answer:
+    """BGRX on white. Not by `page.render`, which takes a scale and may round to one pixel more."""
+    with _page(document, number) as page:
+        bitmap = pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
+        bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
+        placing = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT
+        raw.FPDF_RenderPageBitmap(*placing)
+        if document.formenv:
+            raw.FPDF_FFLDraw(document.formenv, *placing)
+        return None, bytes(bitmap.buffer)
+
+
+_TASKS: dict[str, Any] = {"count": _count, "describe": _describe, "draw": _draw}
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
+    try:
+        document = pdfium.PdfDocument(data)
+    except pdfium.PdfiumError as error:
+        causes = {
+            raw.FPDF_ERR_PASSWORD: "the PDF is protected by a password; save a copy without one",
+            raw.FPDF_ERR_SECURITY: "the PDF is locked by a certificate or by rights management; save an open copy",
+        }
+        raise Unreadable(causes.get(error.err_code, "the PDF is damaged, or has no pages")) from None
+    with contextlib.closing(document):
+        if document.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its one page says "Please wait..."
+            raise Unreadable("the PDF is a dynamic XFA form, which only Adobe's programs show; print it to a new PDF")
+        document.init_forms()
+        yield document
+
+
+@contextlib.contextmanager
+def _page(document: Any, number: int) -> Iterator[Any]:
+    try:
+        with contextlib.closing(document[number - 1]) as page:
+            yield page
+    except pdfium.PdfiumError:
+        raise Unreadable(f"page {number} of the PDF is damaged or missing") from None
+
+
+def _check_pictures(page: Any, number: int, max_pixels: int) -> None:
+    """pdfium leaves out a picture that it has no memory for, and does not say so."""
+    for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE], max_depth=64):
+        width, height = picture.get_px_size()
+        if width * height > max_pixels:
+            raise Unreadable(
+                f"page {number} of the PDF has a picture of {width:,} x {height:,} pixels, and the limit is "
+                f"{max_pixels:,} (max_image_pixels)"
+            )

@@ -1,0 +1,163 @@
+"""Every page of a PDF or a TIFF reaches the model, or the file is refused by its cause."""
+
+import asyncio
+import io
+import re
+
+import numpy as np
+import pytest
+from PIL import Image, TiffImagePlugin
+
+from mistral_serve import InvalidRequest, Settings
+from mistral_serve.media.pages import count_pages
+from tests.images.reading import middle, read, refusal
+from tests.support.documents import encrypted, filled, pdf, stream, text_pdf, words
+from tests.support.pictures import encoded, noise
+
+RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
+
+
+def tiff(*frames, **options):
+    return encoded(frames[0], "TIFF", save_all=True, append_images=frames[1:], **options)
+
+
+THREE_PAGES = {
+    "pdf": pdf(filled("1 0 0"), filled("0 1 0"), filled("0 0 1")),
+    "tiff": tiff(*(Image.new("RGB", (8 + n, 12), colour) for n, colour in enumerate([RED, GREEN, BLUE]))),
+}
+three_pages = pytest.mark.parametrize("data", THREE_PAGES.values(), ids=THREE_PAGES)
+
+
+@three_pages
+def test_every_page_is_seen_in_order(data):
+    pages = read(data)
+    assert [middle(page) for page in pages] == [RED, GREEN, BLUE]
+    assert len({page.digest for page in pages}) == 3
+    assert asyncio.run(count_pages(data, "image", Settings(max_pages=1))) == 3
+
+
+@three_pages
+def test_one_page_can_be_chosen_and_counts_once(data):
+    (page,) = read(data, page=2, max_pages=1)
+    assert (middle(page), page.digest) == (GREEN, read(data)[1].digest)
+    assert "no page 4" in refusal(data, page=4)
+
+
+@three_pages
+def test_the_limit_on_pages_is_for_all_files_together(data):
+    assert "the file has 3 pages, and the limit is 2 (max_pages)" in refusal(data, max_pages=2)
+    assert "4 pages" in refusal(encoded(noise(4, 4)), data, max_pages=3)
+    assert "6 pages" in refusal(data, data, max_pages=5)
+    assert len(read(data, data, max_pages=6)) == 6
+
+
+@pytest.mark.parametrize(
+    ("box", "size"), [("0 0 595 842", (1088, 1540)), ("0 0 20 10", (1540, 770)), ("0 0 14400 1", (1540, 1))]
+)
+def test_a_page_is_drawn_on_white_at_the_models_size(box, size):
+    (page,) = read(pdf("", box=box))
+    assert (page.size, middle(page), page.text) == (size, WHITE, "")
+
+
+def test_the_text_layer_goes_beside_its_page():
+    first = words("Total: 12,50 €") + words("Müller", at="50 600") + words("off the page", at="900 900")
+    texts = [page.text for page in read(pdf(first, filled("1 0 0"), words("End")))]
+    assert texts == ["Text of page 1:\nTotal: 12,50 €\nMüller", "", "Text of page 3:\nEnd"]
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_rotated_page_is_shown_as_a_viewer_shows_it(turns):
+    content = filled("0 0 0", "0 742 100 100") + words("Corner", at="500 20")
+    upright = read(pdf(content), longest_side=842)[0].decode()
+    (page,) = read(pdf(content, page=f"/Rotate {90 * turns}"), longest_side=842)
+    expected = np.rot90(np.asarray(upright), -turns).astype(int)
+    assert np.abs(np.asarray(page.decode()) - expected).mean() < 0.1
+    assert page.text.endswith("Corner")
+
+
+@pytest.mark.parametrize("appearance", ["/AP << /N 5 0 R >>", ""], ids=["saved", "left to the viewer"])
+def test_what_was_typed_into_a_form_is_seen_and_read(appearance):
+    field = f"<< /Subtype /Widget /FT /Tx /T (sum) /V (417.20) /Rect [100 400 400 440] /F 4 {appearance} >>"
+    look = stream(words("417.20", at="2 10"), "/Subtype /Form /BBox [0 0 300 40] /Resources << /Font << /F 3 0 R >> >>")
+    form = "/AcroForm << /Fields [4 0 R] /DA (/F 24 Tf 0 g) /DR << /Font << /F 3 0 R >> >> >>"
+    (page,) = read(pdf(words("Sum"), page="/Annots [4 0 R]", catalog=form, extra=[field, look]), longest_side=842)
+    assert page.text.endswith("Sum\n417.20")
+    assert np.asarray(page.decode())[402:442, 100:400].min() < 50
+
+
+def test_a_password_is_named_and_a_pdf_that_only_forbids_copying_is_read():
+    assert "password" in refusal(encrypted("Secret", b"sesame"))
+    assert "no pages" in refusal(pdf())
+    assert read(encrypted("Secret", b""))[0].text.endswith("Secret")
+
+
+def test_a_form_that_only_adobe_shows_is_refused():
+    form = "/NeedsRendering true /AcroForm << /Fields [] /XFA 4 0 R >>"
+    assert "XFA" in refusal(text_pdf("Please wait...", catalog=form, extra=[stream("<xdp/>")]))
+
+
+def test_a_pdf_that_is_cut_off_anywhere_is_refused():
+    data = text_pdf("One", "Two")
+    assert {"cut off" in refusal(data[:end]) for end in range(5, len(data) - 1, 7)} == {True}
+
+
+def test_a_later_change_that_is_cut_off_does_not_bring_the_old_page_back():
+    old = text_pdf("Draft")
+    change = b"5 0 obj\n%b\nendobj\n" % stream(words("Final"))
+    table = re.search(rb"startxref\n(\d+)", old)[1]
+    end = b"xref\n5 1\n%010d 00000 n \ntrailer\n<< /Size 6 /Root 1 0 R /Prev %b >>\n" % (len(old), table)
+    new = old + change + end + b"startxref\n%d\n%%%%EOF" % len(old + change)
+    assert read(new)[0].text.endswith("Final")
+    assert {"cut off" in refusal(new[:end]) for end in range(len(old) + 1, len(new))} == {True}
+
+
+def test_a_page_that_is_lost_from_the_middle_is_named():
+    data = text_pdf("One", "Two", "Three")
+    assert "page 2" in refusal(data[: data.index(b"6 0 obj")] + data[data.index(b"8 0 obj") :])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(b"\xef\xbb\xbf", b""), (b"\r\nWarning: x\r\n", b"<html>3 ms</html>"), (b"", bytes(5000))]
+)
+def test_a_servers_noise_around_a_pdf_does_no_harm(before, after):
+    assert [middle(page) for page in read(before + THREE_PAGES["pdf"] + after)] == [RED, GREEN, BLUE]
+
+
+def test_a_picture_that_mentions_pdf_stays_a_picture():
+    assert read(encoded(noise(9, 7), "JPEG", comment=b"%PDF-1.4"))[0].size == (9, 7)
+
+
+def test_the_limit_on_pixels_holds_inside_a_pdf_and_on_a_later_page():
+    small, large = Image.new("RGB", (10, 10)), Image.new("RGB", (101, 100))
+    for data in tiff(small, large), encoded(small, "PDF", save_all=True, append_images=[large]):
+        assert "101 x 100 pixels" in refusal(data, max_image_pixels=10_000)
+        assert len(read(data, max_image_pixels=10_100)) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("compression", ["raw", "group4"])
+def test_a_tiff_that_is_cut_off_never_loses_a_page_quietly(compression):
+    frames = [noise(16, 8, seed).convert("1") for seed in range(3)]
+    data = tiff(*frames, compression=compression)
+    whole = [frame.convert("RGB").tobytes() for frame in frames]
+    for end in range(8, len(data), 3):
+        try:
+            seen = [page.decode().tobytes() for page in read(data[:end])]
+        except InvalidRequest as error:
+            seen = error.cause
+        assert seen == whole or "cut off" in seen, end  # the last bytes are padding
+
+
+def test_a_tiffs_preview_is_no_page():
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for colour, kind in (RED, 2), (GREEN, 1), (BLUE, 2):
+            Image.new("RGB", (8, 8), colour).save(writer, "TIFF", tiffinfo={254: kind})
+            writer.newFrame()
+        data = file.getvalue()
+    assert [middle(page) for page in read(data)] == [RED, BLUE]
+
+
+def test_a_standard_fax_is_stretched_to_its_papers_shape():
+    (page,) = read(encoded(Image.new("1", (1728, 1078), 1), "TIFF", compression="group3", dpi=(204, 98)))
+    assert (page.size, middle(page)) == ((1728, 2244), WHITE)
