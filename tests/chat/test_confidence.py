@@ -117,7 +117,7 @@ def test_close_values_are_told_apart(value, rival):
 
 
 def test_a_bare_number_is_ended_by_the_stop_token():
-    assert_scores(Toy({" 12": 3, "12": 3, " 120": 2, "120": 2}), " 12", {(): 0.6})
+    assert_scores(Toy({" 12": 3, "12": 3, " 120": 2, "120": 2}, lengths=[1]), " 12", {(): 0.6})
 
 
 @pytest.mark.parametrize(("long", "short", "other"), [("2.50", "2.5", "2.55"), ("2.00", "2", "3")])
