@@ -26,6 +26,8 @@ from pathlib import Path
 TELEMETRY_HOSTS = ("us.i.posthog.com", "app.glitchtip.com")
 MACHINE_VARIABLES = ("HF_ENDPOINT", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 CLI_VERSION = "2.0.22"
+GPUS = ("A100", "A10", "T4")
+REGIONS = {"region-1": "AZURE", "region-2": "AWS"}
 COMMIT = "c0ffee" + "0" * 34
 ACCESS_TOKEN = ".".join(
     base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=")
@@ -57,10 +59,10 @@ class Platform:
             case ["workspace", "list"]:
                 return [{"id": "workspace-1", "name": "test", "allow_containers": True, "allow_serverless": False}]
             case [*_, "machines", "get"]:
-                machine = {"machine_type": "DEDICATED", "deploy_type": "CONTAINER", "region_name": "region-1"}
-                return [machine | {"name": name} for name in ("A100", "A10", "T4")]
+                machine = {"machine_type": "DEDICATED", "deploy_type": "CONTAINER"}
+                return [machine | {"name": name, "region_name": region} for region in REGIONS for name in GPUS]
             case [*_, "region-wise"]:
-                return [{"region_name": "region-1", "region_id": "AZURE"}]
+                return [{"region_name": name, "region_id": region_id} for name, region_id in REGIONS.items()]
             case ["users", "secrets", "id", "get"]:
                 _find(self.state["secrets"], body["secret_name"])
                 return {"id": body["secret_name"]}
@@ -79,7 +81,7 @@ class Platform:
                 return [{"id": "default", "name": "Inferless Default", "is_latest_version": True}]
             case [*_, "templates", "create_update"]:
                 runtime_id = body.get("template_id") or f"runtime-{len(runtimes) + 1}"
-                runtimes[runtime_id] = body | {"id": runtime_id, "region": "AZURE", "current_version": 1}
+                runtimes[runtime_id] = {"region": "AZURE"} | body | {"id": runtime_id, "current_version": 1}
                 return runtimes[runtime_id]
             case [*_, "templates", "list"]:
                 return list(runtimes.values())

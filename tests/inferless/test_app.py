@@ -12,7 +12,7 @@ import pytest
 pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
 
 from app import InferlessPythonModel, RequestObjects, ResponseObjects
-from mistral_serve import InvalidRequest, SetupError
+from mistral_serve import LLM, InvalidRequest, Settings, SetupError
 from mistral_serve.entrypoints.formats.flat_fields import FlatFields
 from tests.inferless.world import ROOT
 from tests.support import pictures
@@ -109,6 +109,16 @@ def test_an_answer_fits_json_schema(miniature_llm):
     response = serving(miniature_llm).infer(RequestObjects(json_schema=json.dumps(schema)))
 
     assert (json.loads(response.generated_text), response.finish_reason) == ({"ok": 1}, "stop")
+
+
+def test_near_the_end_of_the_context_the_default_max_tokens_shrinks_and_another_is_refused(miniature):
+    fields = RequestObjects(prompt="word " * 200).model_dump()  # with every default filled in, as `infer` may get it
+    with LLM(Settings(model=str(miniature), kv_cache_tokens=256, quantization="none")) as llm:
+        response = serving(llm).infer(RequestObjects(**fields))
+        with pytest.raises(InvalidRequest, match=r"^max_tokens: "):
+            serving(llm).infer(RequestObjects(**fields | {"max_tokens": 99}))
+
+    assert (response.prompt_tokens + response.completion_tokens, response.finish_reason) == (256, "length")
 
 
 BAD = [

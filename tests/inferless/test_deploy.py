@@ -19,7 +19,7 @@ NO_CLI = "`inferless` command is not on PATH"  # the check that follows all othe
 APP_FILES = {"app.py", "inferless.yaml", RUNTIME_FILE}
 LLAMA_70B = {
     "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672,
-    "num_attention_heads": 64, "num_key_value_heads": 8,
+    "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 131072,
 }  # fmt: skip
 
 
@@ -35,10 +35,13 @@ def dry_run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    def model_with(config):
+def world(tmp_path_factory, miniature):
+    def model_with(config, weights="model.safetensors", tokenizer=True):
         folder = tmp_path_factory.mktemp("model")
+        for file in miniature.glob("*.json") if tokenizer else ():
+            shutil.copy(file, folder)
         (folder / "config.json").write_text(json.dumps(config))
+        (folder / weights).touch()
         return {"folder": str(folder)}
 
     world = World(tmp_path_factory.mktemp("world"))
@@ -46,7 +49,9 @@ def world(tmp_path_factory):
         state["hub"] = {
             DEFAULT_MODEL: model_with(mistral3_config()) | {"token": "hf_right"},
             "acme/70b": model_with(LLAMA_70B),
-            "acme/other": model_with({"model_type": "gpt2"}),
+            "acme/other": model_with({"model_type": "gpt2"}, tokenizer=False),
+            "acme/mute": model_with(LLAMA_70B, tokenizer=False),
+            "acme/pickled": model_with(LLAMA_70B, weights="pytorch_model.bin"),
         }
     return world
 
@@ -101,12 +106,16 @@ def test_chosen_settings_go_along_but_not_secrets_or_this_machines(dry_run, monk
 @pytest.mark.parametrize(
     ("accepted", "refused", "error"),
     [
-        ("--gpu a10", "--gpu t4", "the T4 has 16 GB"),
-        ("--gpu a10 --kv-cache-tokens 8192", "--gpu a10 --kv-cache-tokens 131072", "24 more to run"),
+        ("--gpu a10", "--gpu t4", "on the T4: the weights need 15.0 GiB, and 14.0 GiB is free. Choose A10 or A100."),
+        ("--gpu a10 --kv-cache-tokens 25000", "--gpu a10 --kv-cache-tokens 26000", "26,000 tokens needs 4.0 GiB"),
         ("--quantization none", "--quantization none --gpu A10", "Choose A100."),
         ("--quantization none", "--quantization none --dtype float32", "No GPU of the platform"),
         ("--batch-size 1", "--batch-size 0", "--batch-size: must be at least 1"),
         ("--max-replicas 1", "--max-replicas 0", "--max-replicas: must be at least 1"),
+        ("--min-replicas 1", "--min-replicas 2", "--min-replicas: must be from 0 to --max-replicas, which is 1"),
+        ("--min-replicas 0", "--min-replicas -1", "--min-replicas: must be from 0"),
+        ("--timeout 7200", "--timeout 7201", "--timeout: must be from 1 to 7200 seconds"),
+        ("--timeout 1", "--timeout 0", "--timeout: must be from 1"),
         (f"--name {'a' * 32}", f"--name {'a' * 33}", "--name: must be 1 to 32"),
         ("--volume a_b", "--volume ../b", "--volume: must be"),
         ("--model /var/nfs-mount/v/m --volume v", "--model /var/nfs-mount/v/m", "only code is uploaded"),
@@ -127,13 +136,14 @@ def test_what_cannot_work_is_refused_at_once(dry_run, accepted, refused, error):
         ("--hf-token hf_right", "pass that secret's name as --secret"),
         ("--secret s --hf-token hf_right", NO_CLI),
         ("--model acme/misspelt", "the hub has no such model"),
-        ("--model acme/70b --gpu A10", "needs about 40 GB"),
-        ("--model acme/70b --kv-cache-tokens 131072", "46 more to run"),
+        ("--model acme/70b --gpu A10", "the weights need 39.9 GiB"),
+        ("--model acme/mute", "acme/mute is unfit for chat"),
+        ("--model acme/pickled", "has no model*.safetensors files"),
         ("--model acme/other", "gpt2, is not supported"),
         ("--model acme/70b", NO_CLI),
     ],
 )
-def test_the_hub_is_asked_about_the_token_and_the_size(world, flags, error):
+def test_the_hub_is_asked_about_the_token_and_the_model(world, flags, error):
     result = world.deploy(*flags.split())
 
     assert result.returncode == 1

@@ -29,7 +29,7 @@ def outline(**fields):
 
 @pytest.mark.parametrize("fields", [{}, dict.fromkeys(FlatFields.model_fields), {"messages": "", "image_urls": " "}])
 def test_a_missing_null_or_blank_field_takes_the_tutorials_default(fields):
-    assert to_chat_request(fields, SETTINGS) == ChatRequest(
+    tutorials = ChatRequest(
         messages=[
             {"role": "system", "content": "You are a conversational agent that always answers straight to the point."},
             {"role": "user", "content": "Give me 5 non-formal ways to say 'See you later' in French."},
@@ -40,6 +40,8 @@ def test_a_missing_null_or_blank_field_takes_the_tutorials_default(fields):
         repetition_penalty=1.18,
         max_tokens=100,
     )
+
+    assert to_chat_request(fields, SETTINGS).model_dump() == tutorials.model_dump()
 
 
 def test_every_sampling_field_is_passed_on_and_do_sample_decides_the_temperature():

@@ -167,6 +167,19 @@ def test_later_runs_update_the_code_the_options_and_the_pins_of_the_same_deploym
     assert list(world.state["imports"]) == ["import-1"]
 
 
+def test_the_timeout_the_region_and_the_least_replicas_reach_the_platform(world):
+    def settled():
+        return [str(world.model["configuration"][name]) for name in ("inference_time", "min_replica", "region")]
+
+    succeeded(world.deploy("--model", "demo", "--timeout", "900", "--min-replicas", "1", "--region", "region-2"))
+    assert settled() == ["900", "1", "AWS"]
+
+    succeeded(world.deploy("--model", "demo", "--timeout", "600"))
+    assert settled() == ["600", "0", "AWS"]
+
+    assert "was made in region-2" in world.deploy("--model", "demo", "--region", "region-1").stderr
+
+
 def test_a_failure_that_the_cli_exits_0_on_fails_and_hides_the_token(world):
     with world.editing() as state:
         state["refuse"] = "model_import/validate_model"

@@ -4,7 +4,7 @@ import logging
 import os
 
 import pytest
-from databricks.sdk import WorkspaceClient
+from databricks.sdk import WorkspaceClient, _base_client
 from databricks.sdk.errors import InvalidParameterValue
 from mlflow.deployments import get_deploy_client
 
@@ -57,7 +57,7 @@ def test_the_recipe_from_registering_to_querying(workspace, uri, miniature_llm, 
 
     assert "Building the container" in caplog.text
     assert workspace.entities["small"] == {
-        "entity_name": "main.vision.small", "entity_version": "1", "workload_type": "GPU_LARGE",
+        "entity_name": "main.vision.small", "entity_version": "1", "workload_type": "GPU_MEDIUM",
         "workload_size": "Small", "scale_to_zero_enabled": True,
     }  # fmt: skip
     printed, sql = run_printed_python(capsys)
@@ -92,6 +92,82 @@ def test_a_second_deploy_updates_the_endpoint(workspace, uri, exact, capsys):
     printed, sql = run_printed_python(capsys)
     assert printed.strip()
     assert "modelParameters" in sql
+
+
+OURS = {"entity_name": "main.vision.small", "entity_version": "1"}
+THEIRS = {"entity_name": "main.fraud.score", "entity_version": "7"}
+DEFAULTS = {"workload_type": "GPU_MEDIUM", "workload_size": "Small", "scale_to_zero_enabled": True}
+REPLICAS = {"min_replicas": 1, "max_replicas": 3}
+TUNED = {
+    "workload_type": "GPU_THAT_THE_SDK_LACKS", "scale_to_zero_enabled": False, "instance_profile_arn": "arn:reader",
+    "environment_vars": {"HF_TOKEN": "{{secrets/hub/token}}", "A": "1"},
+}  # fmt: skip
+TABLES = {"catalog_name": "main", "schema_name": "logs", "enabled": True}
+
+
+@pytest.mark.parametrize(
+    ("old", "flags", "new"),
+    [
+        (OURS | TUNED | REPLICAS | {"name": "live", "creator": "ann"}, "", TUNED | REPLICAS | {"name": "live"}),
+        (OURS | TUNED | REPLICAS, "--workload-size medium", TUNED | {"workload_size": "Medium"}),
+        (OURS | TUNED, "--env HF_TOKEN= --env B=2", TUNED | {"environment_vars": {"A": "1", "B": "2"}}),
+        (OURS | DEFAULTS | {"entity_version": "9", "name": "small-9"}, "", DEFAULTS),
+        (THEIRS | TUNED | REPLICAS | {"name": "live"}, "--replace", TUNED | REPLICAS),
+        (THEIRS | {"workload_type": "CPU", "workload_size": "Large"}, "--replace", DEFAULTS),
+        ({"name": "gpt", "external_model": {"provider": "openai"}}, "--replace", DEFAULTS),
+    ],
+    ids=[
+        "no flags",
+        "a size",
+        "variables",
+        "a made-up name",
+        "another on a GPU",
+        "another on a CPU",
+        "an external one",
+    ],
+)
+def test_an_endpoint_keeps_the_settings_that_are_left_out(workspace, uri, old, flags, new):
+    workspace.configs["tuned"] = {"served_entities": [old], "auto_capture_config": TABLES}
+
+    assert deploy(uri, "--endpoint", "tuned", *flags.split()) == 0
+
+    assert workspace.configs["tuned"] == {"served_entities": [OURS | new], "auto_capture_config": TABLES}
+
+
+@pytest.mark.parametrize(
+    ("serving", "words"),
+    [
+        ([THEIRS], "serves main.fraud.score version 7. Add --replace"),
+        ([{"name": "gpt", "external_model": {"provider": "openai"}}], "serves gpt. Add --replace"),
+        ([OURS, THEIRS], "version 1 and main.fraud.score version 7"),
+        ([OURS, OURS | {"entity_version": "2"}], "version 1 and main.vision.small version 2"),
+    ],
+)
+def test_nothing_else_on_an_endpoint_is_replaced_unasked(workspace, uri, capsys, serving, words):
+    workspace.configs["taken"] = {"served_entities": serving}
+    before = len(workspace.calls)
+
+    assert deploy(uri, "--endpoint", "taken") == 1
+
+    assert words in capsys.readouterr().err
+    assert {method for method, _ in workspace.calls[before:]} == {"GET"}
+
+
+@pytest.mark.parametrize(("cloud", "card"), [("AWS", "GPU_MEDIUM"), ("GCP", "GPU_MEDIUM"), ("AZURE", "GPU_LARGE")])
+def test_the_default_card_is_one_that_the_cloud_offers(workspace, uri, monkeypatch, cloud, card):
+    monkeypatch.setenv("DATABRICKS_CLOUD", cloud)
+
+    assert deploy(uri, "--endpoint", cloud) == 0
+
+    assert workspace.entities[cloud]["workload_type"] == card
+
+
+def test_the_printed_call_outwaits_the_sdks_default(workspace, uri, monkeypatch, capsys):
+    assert deploy(uri, "--endpoint", "patient") == 0
+    monkeypatch.setattr(_base_client, "_DEFAULT_HTTP_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(workspace, "answer_seconds", 0.2)
+
+    assert run_printed_python(capsys)[0].strip()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -26,9 +27,14 @@ class Workspace:
         self.folder, self.cleanup = folder, cleanup
         self.calls = []  # (method, path)
         self.versions = {}  # a registered model's latest
-        self.entities = {}  # what each endpoint serves
+        self.configs = {}  # each endpoint's, as it was last sent
+        self.answer_seconds = 0  # that a query takes, at the least
         self.progress = []  # the (config_update, message) that the next looks at a changing endpoint get
         self._changing, self._models = False, {}
+
+    @property
+    def entities(self):
+        return {name: config["served_entities"][0] for name, config in self.configs.items()}
 
     def answer(self, method, path, data):
         self.calls.append((method, path))
@@ -77,7 +83,7 @@ class Workspace:
         (entity,) = config["served_entities"]
         if not self._files(entity).is_dir():
             raise Refusal(404, "RESOURCE_DOES_NOT_EXIST", "Model version does not exist.")
-        self.entities[name], self._changing = entity, True
+        self.configs[name], self._changing = config, True  # whole, so what is not sent again is lost
         return {"name": name}
 
     def _describe(self, body, name):
@@ -85,13 +91,19 @@ class Workspace:
             raise Refusal(404, "RESOURCE_DOES_NOT_EXIST", "Endpoint does not exist.")
         if self._changing and self.progress:
             update, message = self.progress.pop(0)
-            pending = {"served_entities": [{"state": {"deployment_state_message": message}}]}
+            pending = {"served_entities": [self.entities[name] | {"state": {"deployment_state_message": message}}]}
             return {"name": name, "state": {"ready": "NOT_READY", "config_update": update}, "pending_config": pending}
         self._changing = False
-        about = yaml.safe_load((self._files(self.entities[name]) / "MLmodel").read_text()).get("metadata") or {}
-        return {"name": name, "state": {"ready": "READY", "config_update": "NOT_UPDATING"}, "task": about.get("task")}
+        state = {"ready": "READY", "config_update": "NOT_UPDATING"}
+        return {"name": name, "state": state, "config": self.configs[name], "task": self._task(self.entities[name])}
+
+    def _task(self, entity):
+        if "entity_name" in entity and (file := self._files(entity) / "MLmodel").exists():
+            return (yaml.safe_load(file.read_text()).get("metadata") or {}).get("task")
+        return None
 
     def _invoke(self, body, name):
+        time.sleep(self.answer_seconds)
         files = self._files(self.entities[name])
         if files not in self._models:
             self._models[files] = self.cleanup.enter_context(loaded(files))
@@ -113,8 +125,9 @@ class Handler(BaseHTTPRequestHandler):
             answer = {"error_code": code, "message": message}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        with contextlib.suppress(ConnectionError):  # a client may have given up
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
 
     do_GET = do_POST = do_PUT = respond
 

@@ -4,24 +4,32 @@ import argparse
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.entrypoints.inferless.deploy import deploy, describe
-from mistral_serve.entrypoints.inferless.deployment import APP_FOLDER, FORWARDED_SETTINGS, Deployment, read_app_config
-from mistral_serve.entrypoints.inferless.preflight import GPU_GB
+from mistral_serve.entrypoints.inferless.deployment import (
+    APP_FOLDER,
+    FORWARDED_SETTINGS,
+    GPUS,
+    Deployment,
+    read_app_config,
+)
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "deploy",
         help="put the model behind an HTTPS API on Inferless",
-        description="Check the login, the Hugging Face token and the GPU, then deploy a clean copy of the app to "
-        "Inferless. A second run updates the same deployment. The settings go with it, except for the token.",
+        description="Check the login, the Hugging Face token, the model and the GPU, then deploy a clean copy of the "
+        "app to Inferless. A second run updates the same deployment. The settings go with it, except for the token.",
     )
-    parser.add_argument("--gpu", type=str.upper, choices=GPU_GB, default="A100", help="default: A100")
+    parser.add_argument("--gpu", type=str.upper, choices=GPUS, default="A100", help="default: A100")
     parser.add_argument("--secret", metavar="NAME", help="the Inferless secret that holds HF_TOKEN")
     parser.add_argument(
         "--volume", metavar="NAME", help="an Inferless volume, to keep the 4-bit weights between starts"
     )
     parser.add_argument("--batch-size", type=int, metavar="N", help="answer up to N requests together on a replica")
     parser.add_argument("--max-replicas", type=int, default=1, metavar="N", help="default: 1")
+    parser.add_argument("--min-replicas", type=int, metavar="N", help="replicas that run even when idle (default: 0)")
+    parser.add_argument("--timeout", type=int, metavar="SECONDS", help="the time that a call may take (default: 180)")
+    parser.add_argument("--region", metavar="NAME", help="from `inferless region list` (default: the GPU's first)")
     parser.add_argument("--name", help="the deployment's name (default: the one in inferless.yaml)")
     parser.add_argument("--dry-run", action="store_true", help="list what would be sent, and call no service")
     add_settings(parser, ("hf_token", *FORWARDED_SETTINGS))
@@ -37,6 +45,9 @@ def run(args: argparse.Namespace) -> None:
         max_replicas=args.max_replicas,
         secret=args.secret,
         volume=args.volume,
+        min_replicas=args.min_replicas,
+        timeout=args.timeout,
+        region=args.region,
     )
     if args.dry_run:
         print(describe(deployment))

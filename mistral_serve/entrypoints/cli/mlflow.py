@@ -34,18 +34,24 @@ def add_parser(commands: Any) -> None:
         "deploy",
         help="create or update a Databricks serving endpoint",
         description="Serve a model from Unity Catalog, wait until it is ready, and print the calls that query it. "
+        "An existing endpoint keeps the settings that you leave out. "
         "It logs in as the Databricks SDK does, such as by DATABRICKS_HOST and DATABRICKS_TOKEN.",
     )
     deploy.add_argument("uri", metavar="MODEL_URI", help="as `log` printed it: models:/catalog.schema.model/1")
     deploy.add_argument("--endpoint", metavar="NAME", help="default: the last part of the model's name")
+    deploy.add_argument("--replace", action="store_true", help="take the place of another model on that endpoint")
     deploy.add_argument(
-        "--workload-type", default="GPU_LARGE", type=str.upper, metavar="TYPE", help="default: GPU_LARGE, an A100"
+        "--workload-type", type=str.upper, metavar="TYPE", help="default: GPU_LARGE on Azure, GPU_MEDIUM elsewhere"
     )
+    deploy.add_argument("--workload-size", type=_size, metavar="SIZE", help="Small (the default), Medium or Large")
+    deploy.add_argument("--scale-to-zero", action=argparse.BooleanOptionalAction, help="stop when idle (the default)")
     deploy.add_argument(
-        "--scale-to-zero", action=argparse.BooleanOptionalAction, default=True, help="stop when idle (the default)"
-    )
-    deploy.add_argument(
-        "--env", action="append", default=[], type=_variable, metavar="NAME=VALUE", help="a variable for the endpoint"
+        "--env",
+        action="append",
+        default=[],
+        type=_variable,
+        metavar="NAME=VALUE",
+        help="a variable for the endpoint; NAME= removes one",
     )
     deploy.add_argument("--timeout", default="90", type=_minutes, metavar="MINUTES", help="default: 90")
     deploy.set_defaults(run=run_deploy)
@@ -65,8 +71,13 @@ def run_deploy(args: argparse.Namespace) -> None:
     require_extra("mlflow")
     from mistral_serve.entrypoints.mlflow.deploy import deploy, served_entity
 
-    entity = served_entity(model, version, args.workload_type, args.scale_to_zero, dict(args.env))
-    print(deploy(endpoint, entity, args.timeout))
+    entity = served_entity(model, version, args.workload_type, args.scale_to_zero, dict(args.env), args.workload_size)
+    print(deploy(endpoint, entity, args.timeout, replace=args.replace))
+
+
+def _size(text: str) -> str:
+    """A workspace may have sizes of its own, which go as they are typed."""
+    return text.capitalize() if text.lower() in ("small", "medium", "large") else text
 
 
 def _variable(text: str) -> tuple[str, str]:

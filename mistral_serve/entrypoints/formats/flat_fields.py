@@ -10,6 +10,7 @@ from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.json_text import check_depth, parse_json
 from mistral_serve.schemas import (
     ChatRequest,
+    Count,
     Integer,
     Lenient,
     Message,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # For a place in a ChatRequest, the field that the caller sent it in.
 Origins = dict[FieldPath, FieldPath]
+DEFAULT_MAX_TOKENS = 100
 
 
 class FlatFields(Lenient):
@@ -39,13 +41,19 @@ class FlatFields(Lenient):
     image_urls: Any = None
     messages: Any = None
     json_schema: Any = None
-    max_tokens: Integer = 100
+    max_tokens: Integer = DEFAULT_MAX_TOKENS
     do_sample: bool = False
     temperature: Number = 0.7
     top_p: Number = 0.1
     top_k: Integer = 40
     repetition_penalty: Number = 1.18
     seed: Integer | None = None
+
+
+class _FlatChat(ChatRequest):
+    """As a default, this bound shrinks to fit the context. One that is given would be refused."""
+
+    max_tokens: Count | None = DEFAULT_MAX_TOKENS
 
 
 @dataclass(frozen=True)
@@ -76,8 +84,11 @@ def read_request(fields: Mapping[str, Any], settings: "Settings") -> FlatRequest
         messages, origins = _with_images(messages, origins, urls)
 
     schema = _json_value(given.json_schema, "json_schema", max_depth)
-    sampling = given.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed"})
-    chat = ChatRequest.parse({"messages": messages, "json_schema": schema, **sampling})
+    sampling = given.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed"})
+    # The defaults are filled in before `infer` gets a request, so only the value can tell that it was left out.
+    if given.max_tokens != DEFAULT_MAX_TOKENS:
+        sampling["max_tokens"] = given.max_tokens
+    chat = _FlatChat.parse({"messages": messages, "json_schema": schema, **sampling})
     if not given.do_sample:
         chat = chat.model_copy(update={"temperature": 0.0})
     return FlatRequest(chat, origins)

@@ -6,6 +6,7 @@ import os
 import shlex
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -16,6 +17,7 @@ from mistral_serve.entrypoints.inferless.preflight import check_hub, check_offli
 from mistral_serve.errors import SetupError
 
 FORMAT_VERSION = 1
+PLATFORM_DEFAULTS = {"--min-replica": "0", "--inference-timeout": "180"}
 
 
 class _Versioned(BaseModel):
@@ -38,6 +40,10 @@ class Record(_Versioned):
             variables=list(deployment.variables),
             runtime_sha256=hashlib.sha256((APP_FOLDER / RUNTIME_FILE).read_bytes()).hexdigest(),
         )
+
+    @property
+    def region(self) -> str | None:
+        return self.options[self.options.index("--region") + 1] if "--region" in self.options else None
 
     @staticmethod
     def path(name: str) -> Path:
@@ -75,7 +81,8 @@ def describe(deployment: Deployment) -> str:
     with _clean_copy(deployment, record) as folder:
         sizes = {path.relative_to(folder): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
     if record:
-        action = f"update {deployment.name} ({record.model_import_id}) to:\n  {shlex.join(deployment.options())}"
+        options = _in_its_region(deployment, record).options()
+        action = f"update {deployment.name} ({record.model_import_id}) to:\n  {shlex.join(options)}"
     else:
         action = f"create {deployment.name} with:\n  inferless {shlex.join(_create_command(deployment))}"
     listing = "\n".join(f"{size:>9,}  {path}" for path, size in sizes.items())
@@ -91,7 +98,7 @@ def deploy(deployment: Deployment) -> str:
         client = Client(folder)
         model_id = client.models().get(deployment.name)
         if record and model_id:
-            _update(client, deployment, record, model_id)
+            _update(client, _in_its_region(deployment, record), record, model_id)
             return record.model_import_id
 
         # Given an earlier id, the CLI goes on only if that import failed. A new id is its one sure sign of success.
@@ -113,13 +120,26 @@ def _create_command(deployment: Deployment) -> list[str]:
     return ["deploy", "--runtime", RUNTIME_FILE, *deployment.options()]
 
 
+def _in_its_region(deployment: Deployment, record: Record) -> Deployment:
+    if deployment.region not in (None, record.region):
+        raise SetupError(
+            f"--region: {deployment.name} was made in {record.region or 'the default region'}, and Inferless cannot "
+            "move it. Leave --region out, or make another deployment with --name."
+        )
+    return replace(deployment, region=record.region)
+
+
 def _update(client: Client, deployment: Deployment, old: Record, model_id: str) -> None:
     """`rebuild` sends only code and pins, so changed options take a `patch` first."""
     new = Record.of(deployment, old.model_import_id)
     if new.options != old.options:
         # A patch cannot remove a variable, but our settings take an empty one as unset.
         cleared = [word for name in old.variables if name not in new.variables for word in ("--env", f"{name}=")]
-        output = client.run("model", "patch", "--model-id", model_id, *deployment.options("--mount-path"), *cleared)
+        # A patch keeps what it is not sent, and a replica that is no longer asked for must not stay running.
+        for flag, default in PLATFORM_DEFAULTS.items():
+            if flag in old.options and flag not in new.options:
+                cleared += [flag, default]
+        output = client.run("model", "patch", "--model-id", model_id, *deployment.options(patch=True), *cleared)
         if "Model Configuration Updated" not in output:
             raise SetupError(f"The options of {deployment.name} could not be changed; the CLI's own words are above.")
         new.model_copy(update={"runtime_sha256": old.runtime_sha256}).save(deployment.name)

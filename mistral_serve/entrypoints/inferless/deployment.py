@@ -19,6 +19,9 @@ APP_FOLDER = PACKAGE / "_deployment" if (PACKAGE / "_deployment").is_dir() else 
 # The token goes in a secret instead. The other two describe this machine, not the container.
 FORWARDED_SETTINGS = tuple(name for name in GENERATION if name not in ("hf_token", "device", "prepared_dir"))
 
+GPUS = ("T4", "A10", "A100")
+LONGEST_TIMEOUT = 7200  # seconds
+
 BATCH_WINDOW_MS = 100  # what a lone request loses while the platform waits for others
 BATCHING = """
 
@@ -39,6 +42,10 @@ class Deployment:
     max_replicas: int
     secret: str | None
     volume: str | None
+    # Left out, these are the platform's to choose, and an update keeps what was set in its console.
+    min_replicas: int | None = None
+    timeout: int | None = None  # seconds
+    region: str | None = None
 
     def __post_init__(self) -> None:
         # Each of the two becomes part of a path. The length is the platform's limit on a model's name.
@@ -48,6 +55,10 @@ class Deployment:
         for flag, count in (("--batch-size", self.batch_size), ("--max-replicas", self.max_replicas)):
             if count is not None and count < 1:
                 raise InvalidRequest(flag, "must be at least 1")
+        if not 0 <= (self.min_replicas or 0) <= self.max_replicas:
+            raise InvalidRequest("--min-replicas", f"must be from 0 to --max-replicas, which is {self.max_replicas}")
+        if self.timeout is not None and not 1 <= self.timeout <= LONGEST_TIMEOUT:
+            raise InvalidRequest("--timeout", f"must be from 1 to {LONGEST_TIMEOUT} seconds")
 
     @property
     def mount(self) -> str | None:
@@ -61,15 +72,21 @@ class Deployment:
             chosen["prepared_dir"] = f"{self.mount}/prepared"
         return {f"MISTRAL_SERVE_{name.upper()}": str(value) for name, value in chosen.items()}
 
-    def options(self, mount_flag: str = "--volume-mount-path") -> list[str]:
-        """The flags of `inferless deploy`. `inferless model patch` takes the same, but spells one differently."""
+    def options(self, *, patch: bool = False) -> list[str]:
+        """The flags of `inferless deploy`. `inferless model patch` lacks the region, and spells another differently."""
         options = ["--gpu", self.gpu, "--max-replica", str(self.max_replicas)]
         # A batch can be no larger than the number of requests that a replica is handed at once.
         options += ["--container-concurrency", str(self.batch_size or 1)]
+        if self.min_replicas is not None:
+            options += ["--min-replica", str(self.min_replicas)]
+        if self.timeout:
+            options += ["--inference-timeout", str(self.timeout)]
+        if self.region and not patch:
+            options += ["--region", self.region]
         if self.secret:
             options += ["--secret", self.secret]
         if self.volume and self.mount:
-            options += ["--volume", self.volume, mount_flag, self.mount]
+            options += ["--volume", self.volume, "--mount-path" if patch else "--volume-mount-path", self.mount]
         for name, value in self.variables.items():
             options += ["--env", f"{name}={value}"]
         return options

@@ -12,16 +12,24 @@ from databricks.sdk.errors import NotFound, OperationFailed
 from databricks.sdk.service import serving
 
 from mistral_serve import __version__
+from mistral_serve.entrypoints.mlflow.entities import Entity, describe, predecessor, successor
 from mistral_serve.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-TABLE_CALLS = """\
+CLIENT = """\
 # From Python:
 from databricks.sdk import WorkspaceClient
+from databricks.sdk.config import Config
 
+# By default the SDK gives up on a query after 60 s.
+endpoints = WorkspaceClient(config=Config(http_timeout_seconds=600)).serving_endpoints
+
+"""
+
+TABLE_CALLS = """\
 row = {{"messages": [{{"role": "user", "content": "What is the capital of France?"}}], "max_tokens": 20}}
-reply = WorkspaceClient().serving_endpoints.query("{endpoint}", dataframe_records=[row])
+reply = endpoints.query("{endpoint}", dataframe_records=[row])
 print(reply.predictions[0])
 
 -- From SQL:
@@ -35,12 +43,10 @@ SELECT ai_query(
 );"""
 
 CHAT_CALLS = """\
-# From Python:
-from databricks.sdk import WorkspaceClient
 from databricks.sdk.service.serving import ChatMessage, ChatMessageRole
 
 question = ChatMessage(role=ChatMessageRole.USER, content="What is the capital of France?")
-reply = WorkspaceClient().serving_endpoints.query("{endpoint}", messages=[question], max_tokens=20)
+reply = endpoints.query("{endpoint}", messages=[question], max_tokens=20)
 print(reply.choices[0].message.content)
 
 -- From SQL:
@@ -48,49 +54,78 @@ SELECT ai_query('{endpoint}', 'What is the capital of France?', modelParameters 
 
 
 def served_entity(
-    model: str, version: str, workload_type: str, scale_to_zero: bool, environment: Mapping[str, str]
+    model: str,
+    version: str,
+    workload_type: str | None,
+    scale_to_zero: bool | None,
+    environment: Mapping[str, str],
+    workload_size: str | None = None,
 ) -> serving.ServedEntityInput:
+    """What was asked for. Where that is None, the endpoint keeps what it has, and a new one gets the default."""
     for name, value in environment.items():
         # Whoever may view the endpoint can read its plain variables.
-        if name.upper().endswith(("_TOKEN", "_KEY")) and not re.fullmatch(r"\{\{secrets/[^/]+/[^/]+\}\}", value):
+        if name.upper().endswith(("_TOKEN", "_KEY")) and not re.fullmatch(r"(\{\{secrets/[^/]+/[^/]+\}\})?", value):
             raise SetupError(f"keep {name} in a Databricks secret, and give --env '{name}={{{{secrets/SCOPE/KEY}}}}'")
-    # The SDK wants a member of its enum, which lags behind the types that Databricks offers.
-    any_type: Any = Enum("any_type", {"given": workload_type})
     return serving.ServedEntityInput(
         entity_name=model,
         entity_version=version,
-        workload_type=any_type.given,
-        workload_size="Small",
+        workload_type=_any_type(workload_type),
+        workload_size=workload_size,
         scale_to_zero_enabled=scale_to_zero,
         environment_vars=dict(environment),
     )
 
 
-def deploy(endpoint: str, entity: serving.ServedEntityInput, timeout: timedelta) -> str:
+def deploy(endpoint: str, entity: serving.ServedEntityInput, timeout: timedelta, *, replace: bool = False) -> str:
     """Create or update the endpoint, wait until it is ready, and return the calls that query it."""
     try:
         workspace = WorkspaceClient(product="mistral-serve", product_version=__version__)
     except ValueError as error:
         raise SetupError(f"no Databricks login; set DATABRICKS_HOST and DATABRICKS_TOKEN ({error})") from error
     try:
-        _create_or_update(workspace.serving_endpoints, endpoint, entity)
+        _create_or_update(workspace, endpoint, entity.as_dict(), replace)
         ready = _wait(workspace.serving_endpoints, endpoint, timeout)
     except OSError as error:  # the SDK's errors, and those of its connections
         raise SetupError(f"the call to Databricks at {workspace.config.host} failed: {error}") from error
     log.info("Ready: %s/serving-endpoints/%s/invocations", workspace.config.host, endpoint)
-    return (CHAT_CALLS if ready.task == "llm/v1/chat" else TABLE_CALLS).format(endpoint=endpoint)
+    return CLIENT + (CHAT_CALLS if ready.task == "llm/v1/chat" else TABLE_CALLS).format(endpoint=endpoint)
 
 
-def _create_or_update(api: serving.ServingEndpointsAPI, endpoint: str, entity: serving.ServedEntityInput) -> None:
-    model = f"{entity.entity_name} version {entity.entity_version}"
-    try:
-        api.get(endpoint)
-    except NotFound:
-        log.info("Creating the endpoint %s with %s", endpoint, model)
+def _create_or_update(workspace: WorkspaceClient, endpoint: str, given: Entity, replace: bool) -> None:
+    config = _present_config(workspace, endpoint)
+    old = predecessor(endpoint, (config or {}).get("served_entities", []), given["entity_name"], replace=replace)
+    new = successor(old, given, on_azure=workspace.config.is_azure)
+    entity = serving.ServedEntityInput.from_dict(new)
+    entity.workload_type = _any_type(new.get("workload_type"))
+
+    api, news = workspace.serving_endpoints, f"{describe(new)}, on {new.get('workload_type', 'CPU')}"
+    if config is None:
+        log.info("Creating the endpoint %s with %s", endpoint, news)
         api.create(endpoint, config=serving.EndpointCoreConfigInput(name=endpoint, served_entities=[entity]))
     else:
-        log.info("Updating the endpoint %s to %s", endpoint, model)
-        api.update_config(endpoint, served_entities=[entity])
+        log.info("Updating the endpoint %s to %s", endpoint, news)
+        # Tags, permissions and the gateway lie outside of what this call replaces. Old inference tables do not.
+        tables = config.get("auto_capture_config")
+        capture = serving.AutoCaptureConfigInput.from_dict(tables) if tables else None
+        api.update_config(endpoint, served_entities=[entity], auto_capture_config=capture)
+
+
+def _present_config(workspace: WorkspaceClient, endpoint: str) -> dict[str, Any] | None:
+    """As plain JSON, and None if there is no such endpoint. One that never came up has only a pending config."""
+    workspace_id = workspace.config.workspace_id
+    headers = {"X-Databricks-Workspace-Id": workspace_id} if workspace_id else {}
+    try:
+        found = workspace.api_client.do("GET", f"/api/2.0/serving-endpoints/{endpoint}", headers=headers)
+    except NotFound:
+        return None
+    configs = (found.get(key) or {} for key in ("config", "pending_config"))
+    return next((config for config in configs if config.get("served_entities")), {})
+
+
+def _any_type(workload_type: str | None) -> Any:
+    """The SDK wants a member of its enum, which lags behind the types that Databricks offers."""
+    types: Any = Enum("types", {"given": workload_type})
+    return types.given if workload_type else None
 
 
 def _wait(api: serving.ServingEndpointsAPI, endpoint: str, timeout: timedelta) -> serving.ServingEndpointDetailed:
