@@ -4,18 +4,20 @@ Each step is awaited. So a request that waits holds no thread, and one whose cal
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from mistral_serve.chat import Codec, ReplyRules
+from mistral_serve.chat.framing import begun_reply
 from mistral_serve.chat.grammar.trial import SAFE_COMPLEXITY
 from mistral_serve.concurrency.shared_jobs import SharedJobs
 from mistral_serve.concurrency.workers import TEXT_WORKERS, Workers
 from mistral_serve.engine.constraints import Constraint, Grammars
-from mistral_serve.errors import InvalidRequest
+from mistral_serve.errors import InvalidRequest, too_long
 from mistral_serve.media.pages import Pages, fetch_pages
-from mistral_serve.schemas import ChatRequest, check_parts
+from mistral_serve.schemas import ChatRequest, TextRequest, check_parts
 from mistral_serve.settings import Settings
 from mistral_serve.tokens import Prompt
 
@@ -41,30 +43,45 @@ class Admission:
 
     async def admit(self, request: ChatRequest, choices: int) -> Admitted:
         """Every mistake in a request shows here, so none is found after its stream has begun."""
-        check_parts(request, self._settings.max_parts)
-        pages = await fetch_pages(request, self._settings, self._codec.longest_side)
+        pages = await self._fetch(request)
         prompt, rules = await TEXT_WORKERS.run(_text_size(request, pages), self._encode, request, pages)
         max_tokens = self._max_tokens(request, prompt)
-        constraints = await self._constraints(rules, choices)
+        constraints = await self._constraints(request, rules, choices)
         if prompt.images:
             await self._check_pictures(pages)
         return Admitted(prompt, max_tokens, constraints)
 
+    async def tokenize(self, request: ChatRequest) -> list[int]:
+        pages = await self._fetch(request)
+        size = _text_size(request, pages)
+        prompt = await TEXT_WORKERS.run(size, self._codec.tokenize, request, pages, self._context_length)
+        return prompt.token_ids
+
+    async def _fetch(self, request: ChatRequest) -> Pages:
+        check_parts(request, self._settings.max_parts)
+        return await fetch_pages(request, self._settings, self._codec.longest_side)
+
     def _encode(self, request: ChatRequest, pages: Pages) -> tuple[Prompt, ReplyRules | None]:
+        self._check_token_ids("logit_bias", request.logit_bias)
+        if isinstance(request, TextRequest) and isinstance(request.prompt, list):
+            self._check_token_ids("prompt", request.prompt)
+        if request.confidence and (request.json_schema is None or begun_reply(request)):
+            raise InvalidRequest("confidence", "it needs a JSON Schema, and an answer that the model writes whole")
         rules = self._codec.reply_rules(request)
         return self._codec.encode(request, pages, self._context_length), rules
+
+    def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
+        size = self._grammars.size
+        if not all(0 <= token_id < size for token_id in token_ids):
+            raise InvalidRequest(field, f"this model's token ids run from 0 to {size - 1}")
 
     def _max_tokens(self, request: ChatRequest, prompt: Prompt) -> int:
         room = self._context_length - len(prompt.token_ids)
         wanted = request.max_tokens or room
         # A wire format's own default shrinks to fit instead: the caller never asked for it.
         if wanted > room and "max_tokens" in request.model_fields_set:
-            raise InvalidRequest(
-                "max_tokens",
-                f"the prompt takes {len(prompt.token_ids):,} of the context's {self._context_length:,} tokens, which "
-                f"leaves {room:,}; ask for fewer",
-                code="context_length_exceeded",
-            )
+            cause = f"the prompt takes {len(prompt.token_ids):,}, which leaves {room:,}; ask for fewer"
+            raise too_long("max_tokens", self._context_length, cause)
         return min(wanted, room)
 
     async def _check_pictures(self, pages: Pages) -> None:
@@ -73,7 +90,9 @@ class Admission:
         for page in dict.fromkeys(chain(*pages.values())):
             await page.check()
 
-    async def _constraints(self, rules: ReplyRules | None, choices: int) -> list[Constraint | None]:
+    async def _constraints(
+        self, request: ChatRequest, rules: ReplyRules | None, choices: int
+    ) -> list[Constraint | None]:
         if rules is None:
             return [None] * choices
         compiled = await self._compiled.result(
@@ -81,27 +100,39 @@ class Admission:
         )
         if isinstance(compiled, InvalidRequest):
             raise compiled.at(*compiled.path)  # anew, or every caller would add to one traceback
-        return await TEXT_WORKERS.run(choices * rules.characters, lambda: [compiled.copy() for _ in range(choices)])
+        return await TEXT_WORKERS.run(choices * rules.characters, self._copies, compiled, request, choices)
+
+    def _copies(self, compiled: Constraint, request: ChatRequest, choices: int) -> list[Constraint | None]:
+        constraint = compiled.copy()
+        if not constraint.begin_with(self._codec.vocabulary.encode(begun_reply(request))):
+            last = ("messages", len(request.messages) - 1, "content")
+            raise InvalidRequest(
+                last, "it cannot be continued, as no reply that fits the schema or the tools starts so"
+            )
+        return [constraint, *(constraint.copy() for _ in range(choices - 1))]
 
     def _compile(self, rules: ReplyRules) -> Constraint | InvalidRequest:
         """A refusal is returned, so that it is kept too. It can take as long to find as a grammar."""
         try:
             return self._grammars.compile(self._codec.grammar(rules))
         except InvalidRequest as refusal:
-            return refusal.at(*refusal.path)
+            # Tools that each pass may be too much together, and one that is not strict must not be refused for that.
+            return refusal.at(*refusal.path) if rules == rules.loosest() else self._compile(rules.loosest())
 
 
 def _text_size(request: ChatRequest, pages: Pages) -> int:
     """Roughly the work of encoding a request, in characters. It runs in the event loop, so it stops counting early."""
     per_value, enough = 100, 3_000_000
     values: list[Any] = [request.json_schema, *(page.text for page in chain(*pages.values()))]
+    if isinstance(request, TextRequest):
+        values.append(request.prompt)
     for tool in request.tools:
         values += [tool.description, tool.parameters]
     for message in request.messages:
         values += [part.text for part in message.content]
         values += [call.arguments for call in message.tool_calls]
 
-    size = per_value * len(request.messages)
+    size = per_value * len(request.messages) + len(request.logit_bias)
     while values and size <= enough:
         value = values.pop()
         if isinstance(value, str):

@@ -43,6 +43,12 @@ class Overloaded(MistralServeError):
     """A limit on load is reached. Only the HTTP server's clients meet this; other callers wait."""
 
 
+def too_long(field: str, context_length: int, cause: str) -> InvalidRequest:
+    """LiteLLM and agents match on these first words, and on this code, before they shorten a history and go on."""
+    limit = f"this model's maximum context length is {context_length} tokens"
+    return InvalidRequest(field, f"{limit} with the reply, and {cause}", code="context_length_exceeded")
+
+
 @contextmanager
 def errors_renamed(rename: Callable[[InvalidRequest], InvalidRequest]) -> Iterator[None]:
     try:

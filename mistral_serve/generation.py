@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from mistral_serve.chat.confidence import Choice, field_confidence
 from mistral_serve.errors import EngineError
 from mistral_serve.schemas import Delta, FinishReason, Logprob, Reply, ToolCall
 
@@ -39,6 +41,8 @@ class Generation:
         self._on_end = on_end
         self._deltas: list[Delta] = []
         self._token_times: list[float] = []
+        self._reasoning_tokens = 0
+        self._choices: list[Choice] = []  # of the answer's tokens, if their confidence is asked for
         self._ended: Future[Exception | None] = Future()  # with the error, if there was one
         self._ended.set_running_or_notify_cancel()  # so that no reader's cancelling can cancel it for the others
         self._changed = threading.Condition()
@@ -80,6 +84,10 @@ class Generation:
             cached_tokens=self.cached_tokens,
             tool_calls=_whole_calls(deltas),
             logprobs=[delta.logprob for delta in deltas if delta.logprob] or None,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            reasoning_tokens=self._reasoning_tokens,
+            confidence=deltas[-1].confidence,
+            echo=deltas[0].echo,
         )
 
     async def result_async(self) -> Reply:
@@ -141,8 +149,23 @@ class Generation:
         reason: FinishReason | None = "stop" if piece.stopped else token.finish_reason
         if reason == "stop" and self._reader.called_tools:
             reason = "tool_calls"
+        if piece.thinking:
+            self._reasoning_tokens += 1
+            self._choices.clear()  # of the first tokens of a typed <think>
+        elif token.allowed:
+            self._choices.append(self._choice(token.allowed))
+        delta = Delta(
+            text=piece.text,
+            token_id=token.id,
+            tool_calls=piece.tool_calls,
+            logprob=None if token.logprob is None else self._logprob(token),
+            finish_reason=reason,
+            reasoning=piece.reasoning,
+            confidence=field_confidence(self._choices) if reason == "stop" and self._choices else None,
+            echo=self._echo() if self._sequence.sampling.echo and not self._deltas else (),
+        )
         self._token_times.append(time.monotonic())
-        self._deltas.append(Delta(piece.text, token.id, piece.tool_calls, self._logprob(token), reason))
+        self._deltas.append(delta)
         if reason is None:  # otherwise `_on_finish` comes next, and frees the place before it wakes anyone
             self._wake()
         return piece.stopped
@@ -152,11 +175,22 @@ class Generation:
         self._ended.set_result(error)
         self._wake()
 
-    def _logprob(self, token: "engine.Token") -> Logprob | None:
-        if token.logprob is None:
-            return None
+    def _logprob(self, token: "engine.Token") -> Logprob:
         top = tuple(Logprob(self._vocabulary.bytes_of(token_id), value) for token_id, value in token.top)
-        return Logprob(self._vocabulary.bytes_of(token.id), token.logprob, top)
+        return Logprob(self._vocabulary.bytes_of(token.id), math.nan if token.logprob is None else token.logprob, top)
+
+    def _echo(self) -> tuple[Logprob, ...]:
+        scored = self._sequence.prompt_scores
+        others = self._sequence.token_ids[: self.prompt_tokens - len(scored)]
+        unscored = [Logprob(self._vocabulary.bytes_of(token_id), math.nan) for token_id in others]
+        return (*unscored, *map(self._logprob, scored))
+
+    def _choice(self, token: "engine.Token") -> Choice:
+        def spelling(token_id: int) -> bytes:
+            return b"" if token_id in self._vocabulary.stop_ids else self._vocabulary.bytes_of(token_id)
+
+        likeliest = [(spelling(token_id), math.exp(logprob)) for token_id, logprob in token.top]
+        return Choice(spelling(token.id), math.exp(token.logprob or 0), likeliest)
 
     def _wake(self) -> None:
         with self._changed:

@@ -82,6 +82,15 @@ class LLM:
         return 2 * self.settings.max_batch_size
 
     @property
+    def reasons(self) -> bool:
+        """Whether this is a reasoning model, which a system prompt of the caller's own may keep from thinking."""
+        return self._codec.reasons
+
+    @property
+    def sees(self) -> bool:
+        return self._codec.longest_side > 0
+
+    @property
     def free_places(self) -> int:
         return self._places.free
 
@@ -121,12 +130,16 @@ class LLM:
                 reservation.hand_over(held)
             return generations
 
+    async def tokenize(self, request: ChatRequest) -> list[int]:
+        """The prompt that a request would get, even if it is too long to answer."""
+        return await self._admission.tokenize(request)
+
     def stats(self) -> "Stats":
         return self._engine.stats()
 
     def warm_up(self) -> None:
         """Do now what the first schema or tool would, since that pauses every stream. A server calls this."""
-        self._grammars.load_tokenizer()
+        self._grammars.load_tables()
 
     def _start(self, request: ChatRequest, admitted: Admitted, choice: int, caller: object, places: int) -> Generation:
         vocabulary = self._codec.vocabulary

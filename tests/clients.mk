@@ -1,6 +1,7 @@
 # Other people's clients, for the slow tests. They don't install beside the Inferless SDK, so they get an environment
 # of their own. It sees the main one behind its own packages, which saves a second torch (guidellm demands one).
-CLIENT_PACKAGES := guidellm langchain-openai litellm schemathesis
+CLIENT_PACKAGES := guidellm langchain-openai litellm 'lm-eval[api]' mistralai openai-agents 'pydantic-ai-slim[openai]' \
+	schemathesis
 CLIENTS := $(ENVS)/clients/installed-$(shell cksum < tests/clients.mk | cut -d' ' -f1)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export CLIENTS_BIN := $(ENVS)/clients/bin

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.support import models
+from tests.support import models, scripted
 
 for name in [name for name in os.environ if name.startswith("MISTRAL_SERVE_")]:
     del os.environ[name]
@@ -74,3 +74,9 @@ def miniature_llm(miniature):
 def demo_llm():
     """In NF4. It can read and see."""
     yield from _shared_llm("demo")
+
+
+@pytest.fixture(scope="session")
+def reasoner_llm():
+    """It thinks `scripted.THOUGHT`, and answers `scripted.ANSWER`."""
+    yield from _shared_llm(scripted.reasoner(), quantization="none")

@@ -14,7 +14,18 @@ PACKAGE = Path(mistral_serve.__file__).parent
 TOP = ["__main__", "entrypoints", "llm", "admission", "generation", "loading"]
 TEXT_BRANCH = ["chat", "media"]
 TENSOR_BRANCH = ["engine", "model", "kernels", "weights", "hardware"]
-SHARED = {"concurrency", "errors", "host", "json_text", "paging", "schemas", "settings", "tokens"}
+SHARED = {
+    "concurrency",
+    "errors",
+    "host",
+    "json_text",
+    "logs",
+    "paging",
+    "schemas",
+    "settings",
+    "small_files",
+    "tokens",
+}
 
 # By their names within the package, such as "engine.step". The package's own __init__ only re-exports.
 MODULES = {
@@ -97,7 +108,7 @@ def test_no_module_touches_a_private_name_of_another():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 owner = ast.unparse(node.value)
-                if owner not in ("self", "cls") and layer(owner) not in ("torch", "bnb"):
+                if owner not in ("self", "cls") and layer(owner) not in ("torch", "bnb", "os"):
                     found.append((module, ast.unparse(node)))
     assert found == []
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, cast
 
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.chat.encoders.base import Encoder
-from mistral_serve.chat.encoders.files import NO_TEMPLATE, TEKKEN_FILE, find_template, read_optional_json
+from mistral_serve.chat.encoders.files import NO_TEMPLATE, TEKKEN_FILE
 from mistral_serve.chat.turns import Picture, Turn
 from mistral_serve.errors import InvalidRequest, SetupError
+from mistral_serve.small_files import find_template, read_optional_json
 
 if TYPE_CHECKING:
     from mistral_serve.chat.encoders.template import TemplateEncoder

@@ -12,16 +12,18 @@ import numpy as np
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.chat.encoders.base import Encoded
 from mistral_serve.chat.encoders.image_formats import ImageFormat
+from mistral_serve.chat.framing import begun_reply, framed_turns
 from mistral_serve.chat.grammar.lark import write_grammar
 from mistral_serve.chat.grammar.rules import ReplyRules, reply_rules
 from mistral_serve.chat.reply import ReplyReader
+from mistral_serve.chat.thinking import find_thinking
 from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
-from mistral_serve.chat.turns import Picture, Turn, merge, to_turns
-from mistral_serve.errors import InvalidRequest
+from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
+from mistral_serve.errors import InvalidRequest, too_long
 from mistral_serve.json_text import parse_json, write_json
 from mistral_serve.media.pages import Page, Pages
-from mistral_serve.schemas import ChatRequest, Tool
+from mistral_serve.schemas import ChatRequest, TextRequest, Tool
 from mistral_serve.settings import Settings
 from mistral_serve.tokens import Grammar, Prompt, PromptImage
 
@@ -33,38 +35,68 @@ class Codec:
         self._settings = settings
         self._encoder = load_encoder(folder)
         self._tool_format = choose_tool_format(self._encoder)
+        self._thinking = find_thinking(self._encoder, folder)
         self.vocabulary = self._encoder.vocabulary
         self.longest_side = self._encoder.image_format.longest_side if self._encoder.image_format else 0
 
+    @property
+    def reasons(self) -> bool:
+        """Whether the checkpoint has a system prompt that tells it to think."""
+        return bool(self._thinking and self._thinking.default_prompt)
+
     def encode(self, request: ChatRequest, pages: Pages, context_length: int) -> Prompt:
-        """The prompt, which leaves room for a token at least. Pixels are decoded when the engine asks for them."""
+        """The prompt, which leaves room for a token at least."""
+        prompt = self.tokenize(request, pages, context_length)
+        field, length = _prompt_field(request), len(prompt.token_ids)
+        if not length:
+            raise InvalidRequest(field, "it is empty")
+        if length >= context_length:
+            advice = "shorten it, or send fewer or smaller images or pages" if prompt.images else "shorten it"
+            raise too_long(field, context_length, f"the prompt has {length:,} tokens; {advice}")
+        return prompt
+
+    def tokenize(self, request: ChatRequest, pages: Pages, context_length: int) -> Prompt:
+        """The prompt, even if it is too long to answer. Pixels are decoded when the engine asks for them."""
         tools = [self._describe(tool, index) for index, tool in self._tool_format.shown_tools(request).items()]
         self._refuse_if_far_too_long(request, tools, pages, context_length)
+        if isinstance(request, TextRequest):
+            text = request.prompt
+            return Prompt(
+                self._encoder.encode_text(text, request.add_special_tokens) if isinstance(text, str) else text
+            )
 
-        turns = to_turns(request.messages, self._settings.max_json_depth)
+        turns = framed_turns(request, self._thinking, self._settings.max_json_depth)
         turns = merge([self._with_pages(turn, pages) for turn in turns], ())
         turns, tools = self._tool_format.for_encoder(turns, tools)
-        encoded = self._encoder.encode(turns, tools)
+        encoded = self._encoder.encode(turns, tools, continuing=bool(begun_reply(request)))
         if encoded.pictures and self._encoder.image_format:
-            return self._add_pictures(encoded, self._encoder.image_format, pages, context_length)
-        _require_room(len(encoded.token_ids), context_length, "shorten it")
+            return _with_pictures(encoded, self._encoder.image_format, pages)
         return Prompt(encoded.token_ids)
 
     def reply_rules(self, request: ChatRequest) -> ReplyRules | None:
         """What the reply is held to, which is quick to find. None means that it is free."""
-        if request.json_schema is None and not callable_tools(request) and not self._tool_format.shown_tools(request):
+        has_tools = callable_tools(request) or self._tool_format.shown_tools(request)
+        kept_from_thinking = self._thinking and not request.think
+        if request.json_schema is None and not has_tools and not kept_from_thinking:
             return None
         return reply_rules(request, self._settings.max_json_depth)
 
     def grammar(self, rules: ReplyRules) -> Grammar:
         """This can take seconds for a large schema."""
-        return write_grammar(rules, self._tool_format, self._encoder.leading_space)
+        return write_grammar(rules, self._tool_format, self._thinking, self._encoder.leading_space)
 
     def reader(self, request: ChatRequest) -> ReplyReader:
-        # A stop string inside JSON would end a reply that does not validate.
-        stop = request.stop if request.json_schema is None else []
-        calls = self._tool_format.call_reader() if callable_tools(request) else None
-        return ReplyReader(self.vocabulary, stop, calls, self._encoder.leading_space)
+        free = request.json_schema is None
+        stop = request.stop if free else []  # a stop string inside JSON would end a reply that does not validate
+        if isinstance(request, TextRequest):
+            return ReplyReader(self.vocabulary, stop)
+        return ReplyReader(
+            self.vocabulary,
+            stop,
+            calls=self._tool_format.call_reader(after_text=free) if callable_tools(request) else None,
+            leading_space=self._encoder.leading_space and not begun_reply(request),
+            thoughts=self._thinking.reader() if self._thinking else None,
+        )
 
     def prepare_for_images(self) -> None:
         """Load what only pictures need, so that the engine's threads do not. Only the first call takes time."""
@@ -79,9 +111,9 @@ class Codec:
 
     def _with_pages(self, turn: Turn, pages: Pages) -> Turn:
         """Each file gives way to its pages: first a page's text, then its picture."""
-        parts: list[str | Picture] = []
+        parts: list[TurnPart] = []
         for part in turn.parts:
-            if isinstance(part, str):
+            if not isinstance(part, Picture):
                 parts.append(part)
                 continue
             if not self._encoder.image_format:
@@ -96,49 +128,41 @@ class Codec:
         """Tokenizing a huge prompt takes seconds and gigabytes, only to find what its length already says."""
         length = sum(len(json.dumps(tool, ensure_ascii=False)) for tool in tools)
         length += sum(len(page.text) for page in chain(*pages.values()))
+        length += len(request.prompt) if isinstance(request, TextRequest) else 0
         for message in request.messages:
-            length += sum(len(part.text) for part in message.content)
+            length += len(message.name) + sum(len(part.text) for part in message.content)
             length += sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
         limit = context_length * self._settings.max_chars_per_token
         if length > limit:
-            raise InvalidRequest(
-                "messages",
-                f"the prompt has {length:,} characters, and the context of {context_length:,} tokens takes at most "
-                f"{limit:,}; shorten it",
-                code="context_length_exceeded",
-            )
+            cause = f"the prompt has {length:,} characters, of which at most {limit:,} can fit; shorten it"
+            raise too_long(_prompt_field(request), context_length, cause)
 
-    def _add_pictures(self, encoded: Encoded, image_format: ImageFormat, pages: Pages, context_length: int) -> Prompt:
-        """Replace each picture's one token by the block of tokens that its size calls for."""
-        image_id = image_format.image_id
-        if encoded.token_ids.count(image_id) != len(encoded.pictures):
-            raise InvalidRequest("messages", "the model's chat template does not write one image token for each image")
 
-        token_ids: list[int] = []
-        images = []
-        pictures = iter(encoded.pictures)
-        for token_id in encoded.token_ids:
-            if token_id != image_id:
-                token_ids.append(token_id)
-                continue
-            picture = next(pictures)
-            page = pages[picture.field][picture.page]
-            block = image_format.token_ids(page.size)
-            positions = [index for index, id_ in enumerate(block, start=len(token_ids)) if id_ == image_id]
-            images.append(PromptImage(partial(_load_pixels, image_format, page), positions, page.digest))
-            token_ids += block
-        _require_room(len(token_ids), context_length, "shorten it, or send fewer or smaller images or pages")
-        return Prompt(token_ids, tuple(images))
+def _prompt_field(request: ChatRequest) -> str:
+    return "prompt" if isinstance(request, TextRequest) else "messages"
+
+
+def _with_pictures(encoded: Encoded, image_format: ImageFormat, pages: Pages) -> Prompt:
+    """Replace each picture's one token by the block of tokens that its size calls for."""
+    image_id = image_format.image_id
+    if encoded.token_ids.count(image_id) != len(encoded.pictures):
+        raise InvalidRequest("messages", "the model's chat template does not write one image token for each image")
+
+    token_ids: list[int] = []
+    images = []
+    pictures = iter(encoded.pictures)
+    for token_id in encoded.token_ids:
+        if token_id != image_id:
+            token_ids.append(token_id)
+            continue
+        picture = next(pictures)
+        page = pages[picture.field][picture.page]
+        block = image_format.token_ids(page.size)
+        positions = [index for index, id_ in enumerate(block, start=len(token_ids)) if id_ == image_id]
+        images.append(PromptImage(partial(_load_pixels, image_format, page), positions, page.digest))
+        token_ids += block
+    return Prompt(token_ids, tuple(images))
 
 
 def _load_pixels(image_format: ImageFormat, page: Page) -> np.ndarray:
     return np.ascontiguousarray(image_format.pixels(page.decode(), page.size))
-
-
-def _require_room(length: int, context_length: int, advice: str) -> None:
-    if length >= context_length:
-        raise InvalidRequest(
-            "messages",
-            f"the prompt has {length:,} tokens, and the context holds {context_length:,} with the reply; {advice}",
-            code="context_length_exceeded",
-        )

@@ -1,9 +1,11 @@
-"""Token ids to what the caller sees: whole characters, no part of a stop string, and tool calls apart from text."""
+"""Token ids to what the caller sees: whole characters, no part of a stop string, and thinking and calls kept apart."""
 
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mistral_serve.chat.markers import Markers
+from mistral_serve.chat.thinking import ThoughtReader
 from mistral_serve.chat.tools.base import CallReader
 from mistral_serve.schemas import ToolCallDelta
 from mistral_serve.tokens import Vocabulary
@@ -14,6 +16,8 @@ class Piece:
     text: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
     stopped: bool = False  # a stop string matched, and the reply ends here
+    reasoning: str = ""
+    thinking: bool = False  # the token belongs to the thinking, or marks an end of it
 
 
 class ReplyReader:
@@ -25,12 +29,14 @@ class ReplyReader:
         stop: Sequence[str] = (),
         calls: CallReader | None = None,
         leading_space: bool = False,
+        thoughts: ThoughtReader | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._expects_space = leading_space
         self._calls = calls
-        self._stops = _StopStrings(stop)
+        self._thoughts = thoughts
+        self._stops = Markers(stop)
 
     @property
     def called_tools(self) -> bool:
@@ -39,11 +45,16 @@ class ReplyReader:
     def push(self, token_id: int, last: bool) -> Piece:
         """Read the next token. With `last`, nothing is held back."""
         text = self._decode(token_id, last)
+        reasoning, thinking = "", False
+        if self._thoughts:
+            thinking = self._thoughts.inside
+            reasoning, text = self._thoughts.push(token_id, text, last)
+            thinking |= self._thoughts.inside
         tool_calls: tuple[ToolCallDelta, ...] = ()
         if self._calls:
             text, tool_calls = self._calls.push(token_id, text, last)
-        text, stopped = self._stops.push(text, flush=last or self.called_tools)
-        return Piece(text, tool_calls, stopped)
+        text, after_stop = self._stops.push(text, flush=last or self.called_tools)
+        return Piece(text, tool_calls, after_stop is not None, reasoning, thinking)
 
     def _decode(self, token_id: int, last: bool) -> str:
         """The characters that this token completes."""
@@ -53,27 +64,3 @@ class ReplyReader:
             self._expects_space = False
             return text.removeprefix(" ")
         return text
-
-
-class _StopStrings:
-    """Cuts text at the first stop string, and holds back an end that may be the start of one."""
-
-    def __init__(self, strings: Sequence[str]) -> None:
-        self._strings = strings
-        self._held = ""
-
-    def push(self, text: str, flush: bool) -> tuple[str, bool]:
-        """The text that is safe to show, and whether a stop string was found."""
-        text = self._held + text
-        matches = [text.find(string) for string in self._strings if string in text]
-        if matches:
-            return text[: min(matches)], True
-        safe = len(text) if flush else self._start_of_open_match(text)
-        self._held = text[safe:]
-        return text[:safe], False
-
-    def _start_of_open_match(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(string.startswith(text[start:]) for string in self._strings):
-                return start
-        return len(text)

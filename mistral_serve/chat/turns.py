@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from mistral_serve.errors import FieldPath
 from mistral_serve.json_text import NotJson, parse_json
-from mistral_serve.schemas import Message, ToolCall
+from mistral_serve.schemas import Message, Part, ToolCall
 
 NO_RESULT = "(no result)"
 IMAGE_RESULT = "(see the image that follows)"
@@ -23,6 +23,14 @@ class Picture:
     url: str
     field: FieldPath  # where the request has it, for errors
     page: int = 0  # the index of its page in that file
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+TurnPart = str | Picture | Thought  # only a user has pictures, and only the system and the assistant have thoughts
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class PastCall:
 @dataclass
 class Turn:
     role: Literal["system", "user", "assistant", "tool"]
-    parts: list[str | Picture] = field(default_factory=list)  # no two texts are adjacent; only a user has pictures
+    parts: list[TurnPart] = field(default_factory=list)  # no two texts are adjacent
     calls: list[PastCall] = field(default_factory=list)  # those an assistant makes, or the one that a tool answers
 
     @property
@@ -59,19 +67,16 @@ class _Conversation:
         self._turns: list[Turn] = []
         self._misplaced_system: list[Turn] = []  # system turns that stood where Mistral allows none
         self._unanswered: dict[str, deque[PastCall]] = {}  # calls with no result yet, by the caller's ids
-        self._for_next_user: list[str | Picture] = []  # what only a user turn can hold, until there is a place for one
+        self._for_next_user: list[TurnPart] = []  # what only a user turn can hold, until there is a place for one
 
     def add(self, message: Message, field: FieldPath) -> None:
-        parts: list[str | Picture] = [
-            part.text if part.type == "text" else Picture(part.url, (*field, "content", position))
-            for position, part in enumerate(message.content)
-        ]
+        parts = [_read_part(part, message, (*field, "content", place)) for place, part in enumerate(message.content)]
         if message.role == "user":
             self._end_exchange()
             self._turns.append(Turn("user", parts))
             return
 
-        texts = [part for part in parts if isinstance(part, str) and part]
+        texts: list[TurnPart] = [part for part in parts if part and not isinstance(part, Picture)]
         pictures = [part for part in parts if isinstance(part, Picture)]
         if message.role == "system":
             self._add_system(texts)
@@ -97,20 +102,20 @@ class _Conversation:
     def _last_role(self) -> str:
         return self._turns[-1].role if self._turns else "system"
 
-    def _add_system(self, texts: list[str]) -> None:
-        if not any(text.strip() for text in texts):
+    def _add_system(self, texts: list[TurnPart]) -> None:
+        if not any(str(text).strip() for text in texts):
             return
         if self._last_role in ("system", "user"):
             self._turns.append(Turn("system", [*texts]))
         else:
             self._misplaced_system.append(Turn("system", [*texts]))
 
-    def _add_assistant(self, texts: list[str], tool_calls: list[ToolCall], field: FieldPath) -> None:
+    def _add_assistant(self, texts: list[TurnPart], tool_calls: list[ToolCall], field: FieldPath) -> None:
         if not texts and not tool_calls:
             return
         if self._last_role != "assistant":
             self._end_exchange()
-        turn = Turn("assistant", [*texts])
+        turn = Turn("assistant", sorted(texts, key=lambda part: not isinstance(part, Thought)))
         for position, given in enumerate(tool_calls):
             arguments_field = (*field, "tool_calls", position, "arguments")
             arguments = _read_arguments(given.arguments, arguments_field, self._max_json_depth)
@@ -120,7 +125,7 @@ class _Conversation:
             turn.calls.append(call)
         self._turns.append(turn)
 
-    def _add_result(self, texts: list[str], call_id: str, has_pictures: bool) -> None:
+    def _add_result(self, texts: list[TurnPart], call_id: str, has_pictures: bool) -> None:
         if call := self._take_call(call_id):
             texts = texts or [IMAGE_RESULT if has_pictures else ""]
             self._turns.append(Turn("tool", [*texts], [call]))
@@ -147,6 +152,19 @@ class _Conversation:
             self._for_next_user = []
 
 
+def _read_part(part: Part, message: Message, field: FieldPath) -> TurnPart:
+    if part.type == "image":
+        return Picture(part.url, field)
+    is_thought = part.type == "thinking" and part.text and message.role in ("system", "assistant")
+    return Thought(part.text) if is_thought else part.text
+
+
+def with_system_note(turns: list[Turn], note: str) -> list[Turn]:
+    """It goes after the caller's own system turns."""
+    place = next(index for index, turn in enumerate(turns) if turn.role != "system")
+    return [*turns[:place], Turn("system", [note]), *turns[place:]]
+
+
 def pictures_in(turns: list[Turn]) -> list[Picture]:
     return [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
 
@@ -171,8 +189,8 @@ def merge(turns: list[Turn], roles: tuple[str, ...]) -> list[Turn]:
     return merged
 
 
-def _join_texts(parts: list[str | Picture]) -> list[str | Picture]:
-    joined: list[str | Picture] = []
+def _join_texts(parts: list[TurnPart]) -> list[TurnPart]:
+    joined: list[TurnPart] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         if is_text:
             joined.append("\n\n".join(map(str, run)))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mistral_serve.engine.constraints import forbidden_tokens
 from mistral_serve.engine.history import History
+from mistral_serve.engine.logprobs import report
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
 from mistral_serve.hardware import upload
 
@@ -23,6 +24,10 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     scores = logits.to(torch.float32, copy=True)  # [sequences, vocabulary]
     penalized = [row for row, sequence in enumerate(sequences) if sequence.sampling.penalized]
     _on_rows(penalized, _penalize, scores, sequences, out=scores)
+    for row, sequence in enumerate(sequences):
+        if sequence.sampling.bias:
+            token_ids, offsets = sequence.sampling.bias
+            scores[row].index_add_(0, upload(token_ids, scores.device), upload(offsets, scores.device, np.float32))
     constrained = [row for row, sequence in enumerate(sequences) if sequence.constraint]
     _on_rows(constrained, _constrain, scores, sequences, out=scores)
 
@@ -33,9 +38,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
         rows = [row for row in range(len(sequences)) if cutoffs[row] == cutoff]
         _on_rows(rows, draw, scores, sequences, out=chosen)
 
-    tokens = [Token(token_id) for token_id in chosen.tolist()]  # the step's one wait for the device
-    _add_logprobs(tokens, logits, chosen, sequences)
-    return tokens
+    return report(chosen.tolist(), logits, scores, sequences)  # the step's one wait for the device
 
 
 def _cutoff(sampling: Sampling) -> Literal["greedy", "top_k", "top_p", "none"]:
@@ -97,7 +100,11 @@ def _draw_from_best(scores: Tensor, sequences: list[Sequence]) -> Tensor:
 
 def _probabilities(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     temperature = _column([sequence.sampling.temperature for sequence in sequences], scores.device)
-    return (scores / temperature).softmax(dim=1)
+    probabilities = (scores / temperature).softmax(dim=1)
+    if any(sequence.sampling.min_p for sequence in sequences):
+        min_p = _column([sequence.sampling.min_p for sequence in sequences], scores.device)
+        probabilities.masked_fill_(probabilities < min_p * probabilities.amax(dim=1, keepdim=True), 0)
+    return probabilities
 
 
 def _draw(weights: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -118,18 +125,3 @@ def _draw(weights: Tensor, sequences: list[Sequence]) -> Tensor:
 
 def _column(values: list[float], device: torch.device) -> Tensor:
     return upload([[value] for value in values], device, np.float32)
-
-
-def _add_logprobs(tokens: list[Token], logits: Tensor, chosen: Tensor, sequences: list[Sequence]) -> None:
-    counts = [sequence.sampling.top_logprobs for sequence in sequences]
-    wanted = {row: count for row, count in enumerate(counts) if count is not None}
-    if not wanted:
-        return
-    index = upload(list(wanted), logits.device)
-    logprobs = logits.index_select(0, index).float().log_softmax(dim=1)
-    of_chosen = logprobs.gather(1, chosen.index_select(0, index)[:, None])[:, 0].tolist()
-    best = logprobs.topk(max(wanted.values()), dim=1)
-    best_ids, best_values = best.indices.tolist(), best.values.tolist()
-    for place, (row, count) in enumerate(wanted.items()):
-        tokens[row].logprob = of_chosen[place]
-        tokens[row].top = tuple(zip(best_ids[place][:count], best_values[place][:count], strict=True))

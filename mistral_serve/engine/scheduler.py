@@ -28,9 +28,14 @@ class Chunk:
         return self.sequence.token_ids[self.start : self.start + self.length] + self.guesses
 
     @property
-    def outputs(self) -> int:
-        """How many of its last positions need logits. In the middle of a prompt, none does."""
+    def draws(self) -> int:
+        """How many of its last positions a token is drawn from. In the middle of a prompt, there is none."""
         return 1 + len(self.guesses) if self.length == self.sequence.pending else 0
+
+    @property
+    def outputs(self) -> int:
+        """How many of its last positions need logits."""
+        return self.length if self.sequence.scoring else self.draws
 
 
 @dataclass(frozen=True)
@@ -169,7 +174,9 @@ class Scheduler:
 
     def _reusable(self, sequence: Sequence) -> int:
         """How many blocks could come from the cache. The last token is always computed, for its logits."""
-        return (len(sequence.token_ids) - 1) // BLOCK_SIZE if self.prefix_cache else 0
+        if not self.prefix_cache or sequence.scoring:  # the cache holds no logits
+            return 0
+        return (len(sequence.token_ids) - 1) // BLOCK_SIZE
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         blocks: list[int] = []

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from mistral_serve.engine.history import History
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.schemas import ChatRequest, TextRequest
 from mistral_serve.tokens import Prompt, PromptImage
 
 if TYPE_CHECKING:
@@ -22,25 +22,34 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
+    bias: tuple[np.ndarray, np.ndarray] | None = None  # token ids, and what is added to their logits
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: str = ""
     top_logprobs: int | None = None  # None reports no log-probabilities, and 0 only the chosen token's
+    echo: bool = False  # report the prompt's tokens too
+    reports_allowed: bool = False
 
     @classmethod
     def of(cls, request: ChatRequest, choice: int = 0) -> "Sampling":
         seed = secrets.randbits(64) if request.seed is None else request.seed
+        bias = request.logit_bias
         return cls(
             # The bounds keep float32 finite. Past them, nothing about the outcome changes.
             temperature=min(request.temperature, 1e9),
             top_p=request.top_p,
             top_k=max(request.top_k, 0),
+            min_p=request.min_p,
+            bias=(np.array(list(bias)), np.array(list(bias.values()))) if bias else None,
             repetition_penalty=min(max(request.repetition_penalty, 1e-9), 1e9),
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             seed=f"{seed:x}/{choice}",
             top_logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
+            echo=isinstance(request, TextRequest) and request.echo,
+            reports_allowed=request.confidence,
         )
 
     @property
@@ -61,6 +70,8 @@ class Token:
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    # Log-probabilities among the tokens that the grammar allowed: this token's, and the likeliest.
+    allowed: "Token | None" = None
     finish_reason: Literal["stop", "length"] | None = None
 
 
@@ -84,6 +95,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []
         self.encoded: dict[PromptImage, Any] = {}  # the embeddings of a picture, until prefill has passed it
+        self.prompt_scores: list[Token] = []  # from the prompt's second token on
         self.history: History | None = None
         self.spelling = ""  # one character for each token, so that prompt lookup can use str.rfind
         self.arrived_at = time.monotonic()
@@ -100,6 +112,11 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.generated > 0 and self.pending == 1
+
+    @property
+    def scoring(self) -> bool:
+        """Whether every position that is computed now needs logits."""
+        return self.sampling.echo and self.sampling.top_logprobs is not None and not self.generated
 
     @property
     def next_picture(self) -> PromptImage | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve import hardware
+from mistral_serve.engine.logprobs import score_prompt
 from mistral_serve.engine.pictures import Pictures, PictureWork
 from mistral_serve.engine.sampling import sample
 from mistral_serve.engine.scheduler import Chunk, Plan, Scheduler
@@ -68,10 +69,14 @@ class Engine:
 
     def _forward_and_sample(self, chunks: list[Chunk]) -> list[Iterator[Token]]:
         logits = self.runner.forward([_span_of(chunk) for chunk in chunks])
-        sequences = [chunk.sequence for chunk in chunks if chunk.outputs]
-        firsts = iter(sample(logits[: len(sequences)], sequences) if sequences else [])
-        after_guesses = logits[len(sequences) :]  # only a lone chunk has guesses, so their rows come last
-        return [_draws(next(firsts), after_guesses, chunk.sequence) if chunk.outputs else iter([]) for chunk in chunks]
+        to_draw_from: dict[Sequence, Tensor] = {}
+        for chunk, rows in zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True):
+            if chunk.sequence.scoring:
+                score_prompt(rows, chunk.sequence, chunk.start)
+            if chunk.draws:
+                to_draw_from[chunk.sequence] = rows[-chunk.draws :]
+        draws = _draw_together(to_draw_from) if to_draw_from else {}
+        return [draws.get(chunk.sequence, iter([])) for chunk in chunks]
 
     def _update(self, plan: Plan, outcome: Outcome) -> None:
         for chunk, tokens in zip(plan.chunks, outcome.tokens, strict=True):
@@ -120,6 +125,14 @@ def _span_of(chunk: Chunk) -> Span:
         if image.positions[within]:  # a chunk can lie wholly between two of a picture's rows
             images.append((image.positions[within], embeddings[within]))
     return Span(chunk.token_ids, chunk.start, sequence.blocks, chunk.outputs, images)
+
+
+def _draw_together(logits: dict[Sequence, Tensor]) -> dict[Sequence, Iterator[Token]]:
+    firsts = sample(torch.stack([rows[0] for rows in logits.values()]), list(logits))
+    return {
+        sequence: _draws(first, rows[1:], sequence)
+        for first, (sequence, rows) in zip(firsts, logits.items(), strict=True)
+    }
 
 
 def _draws(first: Token, after_guesses: Tensor, sequence: Sequence) -> Iterator[Token]:

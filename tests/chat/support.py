@@ -29,8 +29,9 @@ def call(call_id, name="get_weather", arguments='{"city": "Oslo"}'):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool(name, parameters=None, description=""):
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters or {}}}
+def tool(name, parameters=None, description="", **more):
+    function = {"name": name, "description": description, "parameters": parameters or {}}
+    return {"type": "function", "function": function | more}
 
 
 def request(*messages, **options):

@@ -166,7 +166,6 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         ({"$ref": "#/a~1b/1", "a/b": [{}, {"minProperties": 2}]}, "minProperties"),
         ({"$ref": "#/a/b", "a": [1]}, "$ref"),
         ({"$ref": "#/a/b", "a": 1}, "$ref"),
-        ({"type": "number", "multipleOf": 0.01}, "multipleOf"),
         ({"const": 2**53 + 1}, "const"),
         (among("a\x01"), "enum"),
         (among(), "enum"),
@@ -262,4 +261,4 @@ def test_other_threads_run_while_a_grammar_compiles(codecs, grammars):
     finally:
         sys.setswitchinterval(interval)
 
-    assert {"enforceable", "compile"} <= seen
+    assert {"compile_fault", "compile"} <= seen

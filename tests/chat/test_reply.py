@@ -87,7 +87,7 @@ def test_calls_come_out_as_they_were_written_however_they_are_cut(marker, calls,
     before = ["Well é".encode(), MARKER, written.encode()] if marker == MARKER else [(marker + written).encode()]
     vocabulary, token_ids = cut_anywhere(data, *before, STOP)
     tool_format = TekkenV7Tools(vocabulary) if marker == MARKER else ToolsAsText()
-    reader = ReplyReader(vocabulary, ["name", "é!"], tool_format.call_reader())
+    reader = ReplyReader(vocabulary, ["name", "é!"], tool_format.call_reader(after_text=False))
 
     pieces = read(reader, token_ids)
 
@@ -101,7 +101,7 @@ def test_calls_come_out_as_they_were_written_however_they_are_cut(marker, calls,
 @given(st.sampled_from(["<", "<tool", "<tool_call> x", "see <tool_calls>[]"]), st.data())
 def test_text_that_only_resembles_the_marker_is_text(text, data):
     vocabulary, token_ids = cut_anywhere(data, text.encode())
-    reader = ReplyReader(vocabulary, calls=ToolsAsText().call_reader())
+    reader = ReplyReader(vocabulary, calls=ToolsAsText().call_reader(after_text=False))
 
     assert "".join(piece.text for piece in read(reader, token_ids)) == text
     assert not reader.called_tools

@@ -110,10 +110,10 @@ def test_a_model_with_no_tool_format_reads_tools_calls_and_results_as_text(codec
     ("options", "error"),
     [
         ({"tool_choice": "required"}, "tool_choice: `required` needs"),
-        ({"tools": TOOLS[:2], "tool_choice": NAMED}, "tool_choice: `tools` has no function named fly"),
+        ({"tools": TOOLS[:2], "tool_choice": NAMED}, "tool_choice: `tools` has no function named 'fly'"),
         ({"tools": [*TOOLS, tool("pay")]}, r"tools\[4\].name: two tools"),
-        ({"tools": [tool("f", {"type": "string"})]}, r"tools\[0\].parameters: its `type` must be object"),
-        ({"tools": [*TOOLS, tool("f", record(a={"not": {}}))]}, r'tools\[4\].parameters: .*"not"'),
+        ({"tools": [tool("f", {"type": "string"}, strict=True)]}, r"tools\[0\].parameters: its `type` must be object"),
+        ({"tools": [*TOOLS, tool("f", record(a={"not": {}}), strict=True)]}, r'tools\[4\].parameters: .*"not"'),
     ],
 )
 def test_a_mistake_in_the_tools_is_named(miniature_llm, options, error):

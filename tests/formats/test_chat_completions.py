@@ -44,7 +44,7 @@ def test_any_body_is_taken_or_refused_by_a_field_that_it_has(body):
 
 
 @given(
-    st.sets(st.sampled_from([*FIELDS[1:], *chat_requests.UNSUPPORTED])),
+    st.sets(st.sampled_from([*sorted(set(FIELDS) - {"messages"}), *chat_requests.UNSUPPORTED])),
     st.dictionaries(st.text().map(lambda name: f"x_{name}"), JSON, max_size=3),
 )
 def test_nulls_and_unknown_keys_change_nothing(nulls, unknown):
@@ -54,11 +54,14 @@ def test_nulls_and_unknown_keys_change_nothing(nulls, unknown):
 @pytest.mark.parametrize(
     ("name", "neutral", "active"),
     [
-        ("logit_bias", {}, {"5": 10}),
-        ("logit_bias", {"5": 0}, {"5": 0, "6": -1}),
+        ("prompt_logprobs", False, 0),
+        ("prompt_logprobs", None, True),
+        ("chat_template_kwargs", {}, {"enable_thinking": False}),
+        ("reasoning_effort", "", "high"),
+        ("add_generation_prompt", True, False),
+        ("n_predict", -1, 5),
         ("modalities", ["text"], ["text", "audio"]),
         ("functions", [], [{"name": "f"}]),
-        ("min_p", 0.0, 0.05),
         ("best_of", 1, 2),
         ("guided_regex", "", "a+"),
         ("web_search_options", None, {}),

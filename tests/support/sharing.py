@@ -12,7 +12,7 @@ from mistral_serve.weights.checkpoint import find_checkpoint
 OUTSIDE_THE_ENGINE = {
     *SERVER, "allow_private_image_hosts", "image_fetch_seconds", "max_chars_per_token", "max_compiles",
     "max_image_bytes", "max_image_pixels", "max_images", "max_in_flight", "max_json_depth", "max_parts",
-    "max_redirects", "max_total_image_bytes",
+    "max_redirects", "max_total_image_bytes", "max_pages", "document_seconds",
 }  # fmt: skip
 
 

@@ -22,6 +22,10 @@ class Encoder(Protocol):
     tekken_version: str | None  # such as "v7"; it decides the tool format
     leading_space: bool  # whether a reply's first space belongs to the prompt's format and not to the answer
 
-    def encode(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Encoded:
-        """Each tool has a `name`, a `description` and `parameters`."""
+    def encode(self, turns: list[Turn], tools: list[dict[str, Any]], continuing: bool = False) -> Encoded:
+        """Each tool has a `name`, a `description` and `parameters`. `continuing` leaves the last turn open."""
+        ...
+
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        """With no chat format around it."""
         ...

@@ -1,12 +1,13 @@
 """The prompt of a checkpoint that has tekken.json, by mistral-common, the encoder that Mistral trains with."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk
+from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.messages import AssistantMessage, SystemMessage, ToolMessage, UserMessage
 from mistral_common.protocol.instruct.normalize import get_normalizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -16,10 +17,11 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from PIL import Image
 
 from mistral_serve.chat.encoders.base import Encoded
-from mistral_serve.chat.encoders.files import TEKKEN_FILE, find_stop_ids, read_optional_json
+from mistral_serve.chat.encoders.files import TEKKEN_FILE, find_stop_ids
 from mistral_serve.chat.encoders.image_formats import ImageFormat, Pixtral
-from mistral_serve.chat.turns import Turn, pictures_in
+from mistral_serve.chat.turns import Thought, Turn, TurnPart, pictures_in
 from mistral_serve.errors import InvalidRequest, SetupError
+from mistral_serve.small_files import read_optional_json
 from mistral_serve.tokens import Vocabulary
 
 
@@ -51,18 +53,28 @@ class TekkenEncoder:
             self.image_format = Pixtral((ids.img, ids.img_break, ids.img_end), cell, config.max_image_size)
             self._image_end_id = ids.img_end
 
-    def encode(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Encoded:
+    def encode(self, turns: list[Turn], tools: list[dict[str, Any]], continuing: bool = False) -> Encoded:
         request: Any = ChatCompletionRequest(
             messages=[_message(turn, last=turn is turns[-1]) for turn in turns],
             tools=[Tool.model_validate({"function": tool}) for tool in tools] or None,
         )
         # Its validator is left out. The turns are in order already, and it refuses what does no harm in a history,
         # such as a dot in the name of a tool that another provider called.
-        try:
+        with _tokenizing("messages"):
             encoded = self._instruct.encode_instruct(self._normalizer.from_chat_completion_request(request))
-        except ValueError as error:  # its regular expression gives up on a million spaces in a row
-            raise InvalidRequest("messages", f"the text cannot be tokenized: {error!s:.200}") from None
         return Encoded([id_ for id_ in encoded.tokens if id_ != self._image_end_id], pictures_in(turns))
+
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        with _tokenizing("prompt"):
+            return self._instruct.tokenizer.encode(text, bos=add_special_tokens, eos=False)
+
+
+@contextmanager
+def _tokenizing(field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # its regular expression gives up on a million spaces in a row
+        raise InvalidRequest(field, f"the text cannot be tokenized: {error!s:.200}") from None
 
 
 class _TokenBytes(Sequence[bytes]):
@@ -82,7 +94,7 @@ class _TokenBytes(Sequence[bytes]):
 
 def _message(turn: Turn, last: bool) -> Any:
     if turn.role == "system":
-        return SystemMessage(content=turn.text)
+        return SystemMessage(content=_content(turn))
     if turn.role == "tool":
         return ToolMessage(content=turn.text, tool_call_id=turn.calls[0].id)
     if turn.role == "assistant":
@@ -90,10 +102,20 @@ def _message(turn: Turn, last: bool) -> Any:
             ToolCall(id=call.id, function=FunctionCall(name=call.name, arguments=json.dumps(call.arguments)))
             for call in turn.calls
         ]
-        # The format has no cue for a second assistant turn in a row, so a last one is continued.
-        return AssistantMessage(content=turn.text, tool_calls=calls or None, prefix=last)
-    # A single pixel takes the picture's place, and comes out as [IMG][IMG_END].
-    stand_in = ImageChunk(image=Image.new("RGB", (1, 1)))
-    return UserMessage(
-        content=[TextChunk(text=part) if isinstance(part, str) else stand_in for part in turn.parts] or ""
-    )
+        # The format has no cue for a second assistant turn in a row, so a last one is always continued.
+        return AssistantMessage(content=_content(turn), tool_calls=calls or None, prefix=last)
+    return UserMessage(content=_content(turn))
+
+
+def _content(turn: Turn) -> Any:
+    if all(isinstance(part, str) for part in turn.parts):
+        return turn.text
+    return [_chunk(part) for part in turn.parts]
+
+
+def _chunk(part: TurnPart) -> Any:
+    if isinstance(part, str):
+        return TextChunk(text=part)
+    if isinstance(part, Thought):
+        return ThinkChunk(thinking=part.text)
+    return ImageChunk(image=Image.new("RGB", (1, 1)))  # one pixel takes a picture's place, and gives [IMG][IMG_END]

@@ -6,11 +6,12 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mistral_serve.chat.encoders.base import Encoded
-from mistral_serve.chat.encoders.files import NO_TEMPLATE, find_template, read_optional_json
+from mistral_serve.chat.encoders.files import NO_TEMPLATE
 from mistral_serve.chat.encoders.image_formats import Idefics3, ImageFormat, TransformersPixtral
 from mistral_serve.chat.encoders.tokenizer import Tokenizer, load_tokenizer
-from mistral_serve.chat.turns import Picture, Turn, alternate, pictures_in
+from mistral_serve.chat.turns import Picture, Thought, Turn, alternate, pictures_in
 from mistral_serve.errors import InvalidRequest, SetupError
+from mistral_serve.small_files import find_template, read_optional_json
 
 
 class TemplateEncoder:
@@ -35,15 +36,23 @@ class TemplateEncoder:
         spaced = self._try([user, assistant]).startswith(self._try([user]) + " Xj")
         self.leading_space = spaced or self.tokenizer.sentencepiece
 
-    def encode(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Encoded:
+    def encode(self, turns: list[Turn], tools: list[dict[str, Any]], continuing: bool = False) -> Encoded:
         turns = alternate(turns, self.system_role)
-        return Encoded(self.tokenizer.encode(self.render(turns)), pictures_in(turns))
+        text = self.render(turns, generation_prompt=not continuing, continuing=continuing)
+        return Encoded(self.tokenizer.encode(text), pictures_in(turns))
 
-    def render(self, turns: list[Turn], generation_prompt: bool = True) -> str:
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.tokenizer.encode(self.tokenizer.escape(text), add_special_tokens)
+
+    def render(self, turns: list[Turn], generation_prompt: bool = True, continuing: bool = False) -> str:
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
         try:
             texts, _ = render_jinja_template(
-                [messages], chat_template=self._template, add_generation_prompt=generation_prompt, **self._variables
+                [messages],
+                chat_template=self._template,
+                add_generation_prompt=generation_prompt,
+                continue_final_message=continuing,
+                **self._variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequest("messages", f"the model's chat template fails: {error!s:.300}") from error
@@ -56,13 +65,17 @@ class TemplateEncoder:
             return ""
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:
-        escape = self.tokenizer.escape
         if self._content_as_text and not any(isinstance(part, Picture) for part in turn.parts):
-            return escape(turn.text)
+            return "".join(self._text(part) for part in turn.parts if not isinstance(part, Picture))
         return [
-            {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": "image"}
+            {"type": "image"} if isinstance(part, Picture) else {"type": "text", "text": self._text(part)}
             for part in turn.parts or [""]
         ]
+
+    def _text(self, part: str | Thought) -> str:
+        if isinstance(part, Thought):
+            return f"[THINK]{self.tokenizer.escape(part.text)}[/THINK]"
+        return self.tokenizer.escape(part)
 
     def _find_image_format(self, folder: Path) -> ImageFormat | None:
         config = read_optional_json(folder / "config.json")

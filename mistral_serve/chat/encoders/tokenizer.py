@@ -66,9 +66,9 @@ class Tokenizer:
     def escape(self, text: str) -> str:
         return text.translate(self._escapes)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch call is the one that lets other threads run meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def token_id(self, name: str) -> int | None:
         return self._backend.token_to_id(name)

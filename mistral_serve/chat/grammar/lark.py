@@ -1,24 +1,32 @@
-"""A reply's rules as a Lark grammar for llguidance: free text, JSON that fits a schema, or tool calls."""
+"""A reply's rules as a grammar for llguidance: thinking, then free text, JSON that fits a schema, or tool calls."""
 
 from functools import lru_cache
 
+from mistral_serve.chat.grammar.any_order import any_order_rules
 from mistral_serve.chat.grammar.json_schema import enforceable
+from mistral_serve.chat.grammar.keywords import json_rule
+from mistral_serve.chat.grammar.loose import enforceable_part
 from mistral_serve.chat.grammar.rules import ReplyRules, SchemaText
+from mistral_serve.chat.grammar.walk import Schema
+from mistral_serve.chat.thinking import Thinking
 from mistral_serve.chat.tools.base import ToolFormat
+from mistral_serve.json_text import parse_json
 from mistral_serve.tokens import Grammar
 
 
-def write_grammar(rules: ReplyRules, tool_format: ToolFormat, leading_space: bool) -> Grammar:
+def write_grammar(
+    rules: ReplyRules, tool_format: ToolFormat, thinking: Thinking | None, leading_space: bool
+) -> Grammar:
     space = '" "? ' if leading_space else ""
     lark: dict[str, str] = {}
     if rules.tools:
         arguments = {}
         for number, (name, schema) in enumerate(rules.tools):
-            arguments[name] = f"arguments_{number}"
-            lark[arguments[name]] = _json_rule(schema)
+            arguments[name] = f"arguments{number}"
+            lark |= _value_rules(schema, arguments[name])
         lark |= tool_format.call_rules(arguments, rules.several_calls, space)
     if rules.answer:
-        lark["answer"] = _json_rule(rules.answer)
+        lark |= _value_rules(rules.answer, "answer")
 
     field = "tools"
     if rules.must_call:
@@ -28,11 +36,19 @@ def write_grammar(rules: ReplyRules, tool_format: ToolFormat, leading_space: boo
         field = "json_schema"
     else:
         start = "free"
-        lark |= tool_format.text_rules(bool(rules.tools), space)
+        lark |= tool_format.text_rules(bool(rules.tools))
+    if thinking and rules.may_think:
+        start = f"thought? ({start})"
+        lark |= thinking.rules()
     lines = [f"{name}: {rule}" for name, rule in {"start": start, **lark}.items()]
     return Grammar("\n".join(lines), field)
 
 
+def _value_rules(schema: SchemaText, name: str) -> dict[str, str]:
+    return {name: json_rule(_enforced(schema))} if schema.strict else any_order_rules(_enforced(schema), name)
+
+
 @lru_cache(256)  # an agent's tools come again in other sets, and under another `tool_choice`
-def _json_rule(schema: SchemaText) -> str:
-    return f"%json {enforceable(schema.text, schema.field)}"
+def _enforced(schema: SchemaText) -> Schema:
+    parsed = parse_json(schema.text, schema.field)
+    return enforceable(parsed, schema.field) if schema.strict else enforceable_part(parsed)

@@ -9,6 +9,8 @@ from referencing.exceptions import Unresolvable
 def referenced_by(node: dict[str, Any], root: dict[str, Any]) -> Any:
     """What the JSON Pointer in a node's `$ref` leads to, or None. A broken one is left for llguidance to refuse."""
     reference = node.get("$ref")
+    if reference == "#":
+        return root
     if not isinstance(reference, str) or not reference.startswith("#/"):
         return None
     # Opaque, because a caller's schema is not yet known to be valid, and a dialect would read its other keywords.

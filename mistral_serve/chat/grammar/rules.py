@@ -1,13 +1,13 @@
 """What a request allows its reply to be, as a value. Requests with equal rules share one compiled grammar."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mistral_serve.chat.grammar.trial import complexity
-from mistral_serve.chat.tools.choice import callable_tools
+from mistral_serve.chat.tools.choice import callable_tools, must_call
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.json_text import write_json
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.schemas import ChatRequest, Tool
 
 MAX_SCHEMA_CHARACTERS = 500_000  # of all of a request's schemas together
 
@@ -16,6 +16,7 @@ MAX_SCHEMA_CHARACTERS = 500_000  # of all of a request's schemas together
 class SchemaText:
     text: str
     field: FieldPath
+    strict: bool = True  # otherwise, what cannot be enforced is left to the model
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class ReplyRules:
     tools: tuple[tuple[str, SchemaText], ...]  # the name of each that may be called, with its arguments
     must_call: bool
     several_calls: bool
+    may_think: bool
 
     @property
     def schemas(self) -> list[SchemaText]:
@@ -38,33 +40,41 @@ class ReplyRules:
     def complexity(self) -> float:
         return sum(complexity(schema.text) for schema in self.schemas)
 
+    def loosest(self) -> "ReplyRules":
+        """With any object as the arguments of each tool that is not strict."""
+        anything = '{"type": "object", "additionalProperties": true}'
+        tools = [(name, schema if schema.strict else replace(schema, text=anything)) for name, schema in self.tools]
+        return replace(self, tools=tuple(tools))
+
 
 def reply_rules(request: ChatRequest, max_json_depth: int) -> ReplyRules:
     characters = 0
 
-    def as_text(schema: dict[str, Any], field: FieldPath) -> SchemaText:
+    def as_text(schema: dict[str, Any], field: FieldPath, strict: bool = True) -> SchemaText:
         nonlocal characters
         text = write_json(schema, field, max_json_depth)
         characters += len(text)
         if characters > MAX_SCHEMA_CHARACTERS:
             raise InvalidRequest(field, f"a request's schemas may have {MAX_SCHEMA_CHARACTERS:,} characters in all")
-        return SchemaText(text, field)
+        return SchemaText(text, field, strict)
 
     tools = []
     for index, tool in callable_tools(request).items():
         field = ("tools", index, "parameters")
-        tools.append((tool.name, as_text(_arguments_schema(tool.parameters, field), field)))
+        tools.append((tool.name, as_text(_arguments_schema(tool, field), field, tool.strict)))
     return ReplyRules(
         answer=None if request.json_schema is None else as_text(request.json_schema, ("json_schema",)),
         tools=tuple(tools),
-        must_call=request.tool_choice not in ("auto", "none"),
-        several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+        must_call=must_call(request),
+        several_calls=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
+        may_think=request.think,
     )
 
 
-def _arguments_schema(parameters: dict[str, Any], field: FieldPath) -> dict[str, Any]:
+def _arguments_schema(tool: Tool, field: FieldPath) -> dict[str, Any]:
+    parameters = tool.parameters
     kinds = parameters.get("type", "object")
-    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+    if tool.strict and "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise InvalidRequest(field, "its `type` must be object")
     keywords = parameters.keys() - {"type", "title", "description", "$schema"}
     if any(parameters[keyword] for keyword in keywords):

@@ -1,21 +1,21 @@
 """Calls as one JSON array, `[{"name": "f", "arguments": {...}}, ...]`, for the formats that write them so."""
 
 import json
-import secrets
 from collections.abc import Mapping
 
+from mistral_serve.chat.tools.base import new_call_id
 from mistral_serve.schemas import ToolCallDelta
 
 BEFORE_NAME = '{"name": "'
 BEFORE_ARGUMENTS = '", "arguments": '
 
 
-def array_rules(marker: str, arguments: Mapping[str, str], several: bool, after_arguments: str = "") -> dict[str, str]:
-    """The Lark rules of `ToolFormat.call_rules`. `marker` and `after_arguments` are in Lark too."""
+def array_rules(arguments: Mapping[str, str], several: bool, after_arguments: str = "") -> dict[str, str]:
+    """Lark rules, of which `array` is the first. `after_arguments` is in Lark too."""
     each_tool = [f"{json.dumps(BEFORE_NAME + name + BEFORE_ARGUMENTS)} {rule}" for name, rule in arguments.items()]
     more_calls = '(", " call)*' if several else ""
     return {
-        "calls": f'{marker} "[" call {more_calls} "]"',
+        "array": f'"[" call {more_calls} "]"',
         "call": f'({" | ".join(each_tool)}) {after_arguments} "}}"',
     }
 
@@ -41,8 +41,7 @@ class ArrayParser:
                 if self._head.endswith(BEFORE_ARGUMENTS):
                     self._index += 1
                     name = self._head.removeprefix(BEFORE_NAME).removesuffix(BEFORE_ARGUMENTS)
-                    # The model writes an id last, if at all, and a client needs one in the first piece.
-                    pieces[self._index] = {"id": secrets.token_hex(5)[:9], "name": name, "arguments": ""}
+                    pieces[self._index] = {"id": new_call_id(), "name": name, "arguments": ""}
             else:
                 piece = pieces.setdefault(self._index, {"arguments": ""})
                 piece["arguments"] += character

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from mistral_serve.chat.markers import Markers
 from mistral_serve.chat.tools.array import BEFORE_ARGUMENTS, BEFORE_NAME, ArrayParser, array_rules
 from mistral_serve.chat.tools.base import ANY_TEXT, CallReader
 from mistral_serve.chat.tools.choice import callable_tools
-from mistral_serve.chat.turns import Turn, merge
+from mistral_serve.chat.turns import Turn, merge, with_system_note
 from mistral_serve.schemas import ChatRequest, Tool, ToolCallDelta
 
-MARKER = "<tool_calls>"  # it counts only at the very start of a reply
+MARKER = "<tool_calls>"
 _HOW_TO_CALL = "To call tools, reply with only " + MARKER + "[" + BEFORE_NAME + "..." + BEFORE_ARGUMENTS + "{...}}]"
 
 
@@ -22,21 +23,25 @@ class ToolsAsText:
         written = [_in_words(turn) for turn in turns]
         if tools:
             listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-            after_system_turns = next(index for index, turn in enumerate(written) if turn.role != "system")
-            written.insert(after_system_turns, Turn("system", [f"You have these tools:\n{listing}\n{_HOW_TO_CALL}"]))
+            written = with_system_note(written, f"You have these tools:\n{listing}\n{_HOW_TO_CALL}")
         return merge(written, ("user", "assistant")), []
 
     def call_rules(self, arguments: Mapping[str, str], several: bool, space: str) -> dict[str, str]:
-        return array_rules(space + json.dumps(MARKER), arguments, several)
+        return {"calls": f"{space}{json.dumps(MARKER)} array", **array_rules(arguments, several)}
 
-    def text_rules(self, may_call: bool, space: str) -> dict[str, str]:
+    def text_rules(self, may_call: bool) -> dict[str, str]:
+        if not may_call:
+            return {"free": "TEXT", "TEXT": ANY_TEXT}
+        # llguidance's lexer is greedy, and never gives back what TEXT has taken. So the marker ends a lexeme of its
+        # own, which starts where TEXT does.
         return {
-            "free": "TEXT | calls" if may_call else "TEXT",
-            "TEXT": f"{ANY_TEXT} & ~({space}{json.dumps(MARKER)} {ANY_TEXT})",
+            "free": "TEXT | up_to_calls array",
+            "TEXT": f"{ANY_TEXT} & ~({ANY_TEXT} {json.dumps(MARKER)} {ANY_TEXT})",
+            "up_to_calls[lazy]": f"{ANY_TEXT} {json.dumps(MARKER)}",
         }
 
-    def call_reader(self) -> CallReader:
-        return _Reader()
+    def call_reader(self, after_text: bool) -> CallReader:
+        return _Reader(after_text)
 
 
 def _in_words(turn: Turn) -> Turn:
@@ -49,19 +54,14 @@ def _in_words(turn: Turn) -> Turn:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self._opening: str | None = ""  # the reply so far, for as long as it may turn out to be the marker
+    def __init__(self, after_text: bool) -> None:
+        self._marker = Markers([MARKER], only_at_start=not after_text)
         self._parser = ArrayParser()
         self.started = False
 
     def push(self, token_id: int, text: str, last: bool) -> tuple[str, tuple[ToolCallDelta, ...]]:
-        if self._opening is not None:
-            text = self._opening + text
-            if text.startswith(MARKER):
-                self.started = True
-                text = text.removeprefix(MARKER)
-            elif MARKER.startswith(text) and not last:
-                self._opening = text
-                return "", ()
-            self._opening = None
-        return ("", self._parser.push(text)) if self.started else (text, ())
+        if self.started:
+            return "", self._parser.push(text)
+        before, after = self._marker.push(text, flush=last)
+        self.started = after is not None
+        return before, self._parser.push(after or "")

@@ -1,5 +1,6 @@
 """All that a tool format decides: the prompt, the grammar of a call, and how a call is read back."""
 
+import secrets
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -38,8 +39,15 @@ class ToolFormat(Protocol):
         """
         ...
 
-    def text_rules(self, may_call: bool, space: str) -> dict[str, str]:
+    def text_rules(self, may_call: bool) -> dict[str, str]:
         """Lark rules, of which `free` is a reply of any words, or with `may_call` one that goes on to `calls`."""
         ...
 
-    def call_reader(self) -> CallReader: ...
+    def call_reader(self, after_text: bool) -> CallReader:
+        """`after_text` says whether calls may follow other text. If not, that text is JSON, and may hold anything."""
+        ...
+
+
+def new_call_id() -> str:
+    """In Mistral's form. A model writes its own late, if at all, and a client needs one in a call's first piece."""
+    return secrets.token_hex(5)[:9]

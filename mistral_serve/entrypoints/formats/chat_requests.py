@@ -5,51 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from mistral_serve.entrypoints.formats.unsupported import UNSUPPORTED, refuse_unsupported, unsupported, without
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.schemas import ChatRequest, Count, Integer, Lenient, sent_as
 from mistral_serve.settings import Settings
 
 # OpenAI's and Mistral's names for fields of ChatRequest. Where a request has both names, theirs wins.
 ALIASES = {"max_tokens": "max_completion_tokens", "seed": "random_seed"}
-
-# Options of OpenAI, Mistral, vLLM and llama.cpp that would change the answer and are not built, each with the values
-# at which it changes nothing. Clients send those routinely, and null and empty values too.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": (),
-    "best_of": (1,),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": (),
-    "grammar": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logit_bias": (),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "mirostat": (0,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "reasoning_effort": ("none",),
-    "repeat_penalty": (1,),
-    "safe_prompt": (False,),
-    "skip_special_tokens": (True,),
-    "stop_token_ids": (),
-    "structured_outputs": (),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
 
 
 class StreamOptions(Lenient):
@@ -58,6 +20,13 @@ class StreamOptions(Lenient):
 
 class NamedSchema(BaseModel):
     definition: dict[str, Any] = Field(alias="schema", description="Always enforced, whatever `strict` says.")
+    description: Annotated[Any, sent_as(str)] = None
+
+    def described(self) -> dict[str, Any]:
+        texts = [text for text in (self.description, self.definition.get("description")) if text]
+        return (
+            self.definition | {"description": "\n".join(dict.fromkeys(map(str, texts)))} if texts else self.definition
+        )
 
 
 class ResponseFormat(BaseModel):
@@ -69,7 +38,7 @@ class ResponseFormat(BaseModel):
         if self.type == "text":
             return None
         if self.json_schema:
-            return self.json_schema.definition
+            return self.json_schema.described()
         if self.definition is not None:
             return self.definition
         if self.type == "json_object":
@@ -89,6 +58,7 @@ class ChatCompletionRequest(ChatRequest):
     max_completion_tokens: Count | None = Field(default=None, description="The newer name of `max_tokens`.")
     random_seed: Integer | None = Field(default=None, description="Mistral's name for `seed`.")
     response_format: ResponseFormat = ResponseFormat(type="text")
+    reasoning_effort: Annotated[Any, sent_as(Literal["none"])] = Field(default=None, description="`think`, as false.")
     n: Count = Field(default=1, description="How many answers to give. At most `max_in_flight`.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -102,6 +72,8 @@ class ChatCompletionRequest(ChatRequest):
         schema = self.response_format.required_schema()
         if schema is not None:
             fields["json_schema"] = schema
+        if self.reasoning_effort == "none":
+            fields["think"] = False
         return ChatRequest.model_construct(**fields)  # each is validated already
 
     def rename_error(self, error: InvalidRequest) -> InvalidRequest:
@@ -117,32 +89,21 @@ class ChatCompletionRequest(ChatRequest):
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
         overruled = {name for name, alias in ALIASES.items() if alias in data}
-        left_empty = {name for name in ("n", "stream", "response_format") if data.get(name) == {}}
+        may_be_empty = ("n", "stream", "response_format", "min_p", "logit_bias", "continue_final_message")
+        left_empty = {name for name in may_be_empty if data.get(name) in ("", [], {})}
         return {name: value for name, value in data.items() if name not in overruled and name not in left_empty}
 
 
 def read_request(body: Mapping[str, Any], settings: Settings) -> ChatCompletionRequest:
-    _refuse_unsupported(body)
+    continues = body.get("continue_final_message") is True
+    refuse_unsupported(body, without(UNSUPPORTED, "add_generation_prompt") if continues else UNSUPPORTED)
     with errors_renamed(lambda error: error.at(*_inside_function(error.path))):
         request = ChatCompletionRequest.parse(body, max_parts=settings.max_parts)
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequest("top_logprobs", "needs `logprobs` to be true")
+    if request.reasoning_effort not in (None, "", [], {}, "none"):
+        raise unsupported("reasoning_effort", way_out="leave it out, or send none to turn thinking off")
     return request
-
-
-def _refuse_unsupported(body: Mapping[str, Any]) -> None:
-    for name in UNSUPPORTED:
-        if not _changes_nothing(name, body.get(name)):
-            way_out = "use `tools` and `tool_choice`" if name in ("functions", "function_call") else "leave it out"
-            raise InvalidRequest(name, f"is not supported, and would change the answer; {way_out}", "unsupported_value")
-
-
-def _changes_nothing(name: str, value: Any) -> bool:
-    if name == "logit_bias" and isinstance(value, Mapping):
-        return all(bias == 0 for bias in value.values())
-    if name == "web_search_options" and value == {}:  # alone among them, it turns something on when empty
-        return False
-    return value in (None, "", [], {}, *UNSUPPORTED[name])
 
 
 def _inside_function(path: FieldPath) -> FieldPath:

@@ -25,6 +25,9 @@ class Uploads:
         self.size = 0
 
     async def read(self, request: Request) -> bytearray:
+        if request.headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+            message = "body: it is compressed; send it as it is, with no Content-Encoding"
+            raise Refusal(415, message, "body", headers={"Accept-Encoding": "identity"})
         self._check_size(int(request.headers.get("content-length", 0)))
         seconds = self._settings.body_seconds
         with anyio.move_on_after(seconds) as deadline, anyio.CancelScope() as upload:

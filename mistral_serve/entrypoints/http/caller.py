@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -12,10 +13,9 @@ from fastapi import Depends, Request
 from mistral_serve.concurrency.many import in_order
 from mistral_serve.concurrency.places import Reservation
 from mistral_serve.concurrency.workers import TEXT_WORKERS
-from mistral_serve.entrypoints.formats.tables import in_row
 from mistral_serve.entrypoints.http.body import Uploads, parse_body
 from mistral_serve.entrypoints.http.metrics import Metrics
-from mistral_serve.errors import errors_renamed
+from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.generation import Generation
 from mistral_serve.schemas import ChatRequest, Delta, Reply
 from mistral_serve.settings import Settings
@@ -95,16 +95,17 @@ class Caller:
         self._stream = Stream(asyncio.create_task(self._follow(generations, began, deltas.put_nowait)), deltas)
         return self._stream
 
-    async def complete_rows(self, requests: list[ChatRequest]) -> list[Reply]:
-        """A table of any length goes through a batch's worth of places, and at most half of those that are free."""
+    async def complete_each(
+        self, requests: Sequence[ChatRequest], rename: Callable[[int, InvalidRequest], InvalidRequest], choices: int = 1
+    ) -> list[list[Reply]]:
+        """Any number of requests go through a batch's worth of places, and at most half of those that are free."""
 
-        async def complete_row(index: int) -> Reply:
-            with errors_renamed(lambda error: in_row(index, error)):
-                [reply] = await self.complete(requests[index])
-            return reply
+        async def complete_one(index: int) -> list[Reply]:
+            with errors_renamed(partial(rename, index)):
+                return await self.complete(requests[index], choices)
 
         at_once = min(self.llm.settings.max_batch_size, 1 + self.llm.free_places // 2)
-        return await in_order(complete_row, range(len(requests)), at_once)
+        return await in_order(complete_one, range(len(requests)), max(at_once // choices, 1))
 
     def close(self) -> None:
         if self._stream:

@@ -18,14 +18,19 @@ def events(values: Iterable[Any]) -> bytes:
     return "".join(f"data: {_encode(value)}\n\n" for value in values).encode()
 
 
-def event_stream(batches: AsyncIterator[list[Any]]) -> Response:
-    """Sends each batch of values in one write, and then `[DONE]`."""
+def named_events(values: Iterable[Any]) -> bytes:
+    return "".join(f"event: {value['type']}\ndata: {_encode(value)}\n\n" for value in values).encode()
+
+
+def event_stream(batches: AsyncIterator[list[Any]], named: bool = False) -> Response:
+    """Sends each batch of values in one write. Events that have no names end with `[DONE]`."""
 
     async def content() -> AsyncIterator[bytes]:
         async for batch in batches:
             if batch:
-                yield events(batch)
-        yield b"data: [DONE]\n\n"
+                yield named_events(batch) if named else events(batch)
+        if not named:
+            yield b"data: [DONE]\n\n"
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds the stream back
     return StreamingResponse(content(), headers=headers, media_type="text/event-stream")

@@ -1,0 +1,69 @@
+"""What a request says outside its messages' text, put into words that the model reads."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from mistral_serve.chat.grammar.walk import subschemas
+from mistral_serve.chat.thinking import Thinking
+from mistral_serve.chat.turns import Thought, Turn, TurnPart, to_turns, with_system_note
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.json_text import parse_json, write_json
+from mistral_serve.schemas import ChatRequest, Message, Part
+
+
+def framed_turns(request: ChatRequest, thinking: Thinking | None, max_json_depth: int) -> list[Turn]:
+    # A lone assistant is told its name once. With the name before each of its turns, it would write that too.
+    assistants = {message.name for message in request.messages if message.role == "assistant"} - {""}
+    named_roles = ("system", "user", "assistant") if len(assistants) > 1 else ("system", "user")
+    messages = [_with_name(message) if message.role in named_roles else message for message in request.messages]
+    turns = to_turns(messages, max_json_depth)
+    turns = [replace(turn, parts=[_as_written(part, thinking) for part in turn.parts]) for turn in turns]
+
+    if thinking and thinking.default_prompt and request.think and all(turn.role != "system" for turn in turns):
+        turns = [thinking.default_prompt, *turns]
+    if len(assistants) == 1:
+        turns = with_system_note(turns, f"Your name is {assistants.pop()}.")
+    if note := _schema_note(request.json_schema, max_json_depth):
+        turns = with_system_note(turns, note)
+    return turns
+
+
+def begun_reply(request: ChatRequest) -> str:
+    """The text that the model is to go on with, if the caller wrote the start of the reply."""
+    if not request.messages or not (request.continue_final_message or request.messages[-1].prefix):
+        return ""
+    last = request.messages[-1]
+    if last.role != "assistant" or last.tool_calls or any(part.type == "image" for part in last.content):
+        place = ("messages", len(request.messages) - 1, "prefix") if last.prefix else "continue_final_message"
+        raise InvalidRequest(place, "the last message must be the assistant's, with text alone")
+    return "\n\n".join(part.text for part in last.content if part.type == "text" and part.text)
+
+
+def _with_name(message: Message) -> Message:
+    """Before the first text, so that each part keeps its place for errors."""
+    if not message.name or not message.content:
+        return message
+    content = list(message.content)
+    first = next((place for place, part in enumerate(content) if part.type == "text" and part.text), None)
+    if first is None:
+        content.append(Part(type="text", text=f"(from {message.name})"))
+    else:
+        content[first] = Part(type="text", text=f"{message.name}: {content[first].text}")
+    return message.model_copy(update={"content": content})
+
+
+def _as_written(part: TurnPart, thinking: Thinking | None) -> TurnPart:
+    if not isinstance(part, Thought):
+        return part
+    return thinking.written(part.text) if thinking else f"(Thinking: {part.text})"
+
+
+def _schema_note(schema: dict[str, Any] | None, max_json_depth: int) -> str:
+    """The grammar alone conveys a schema's shape, but not what its descriptions say."""
+    if schema is None:
+        return ""
+    schema = parse_json(write_json(schema, "json_schema", max_json_depth), "json_schema")
+    if not any(node.get("description") for node in subschemas(schema, schema)):
+        return ""
+    return f"Answer with JSON that fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"

@@ -1,0 +1,48 @@
+"""The way through a JSON Schema that is not yet known to be valid. A keyword of the wrong type is passed over."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mistral_serve.chat.grammar.references import referenced_by
+
+Schema = dict[str, Any]
+
+HOLD_SCHEMAS = ("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
+HOLD_NAMED_SCHEMAS = ("patternProperties", "properties")
+HOLD_DEFINITIONS = ("$defs", "definitions")
+
+
+def children(node: Schema, root: Schema) -> list[Schema]:
+    """The schemas that a node applies to its value, or to the parts of it."""
+    found = [referenced_by(node, root)]  # it may point anywhere, such as #/components/schemas
+    for key in HOLD_SCHEMAS:
+        found += list_in(node, key) or [node.get(key)]
+    for key in HOLD_NAMED_SCHEMAS:
+        found += named_in(node, key).values()
+    return [child for child in found if isinstance(child, dict)]
+
+
+def subschemas(start: Schema, root: Schema) -> Iterator[Schema]:
+    """`start`, and once each, all that it leads to or defines."""
+    seen: set[int] = set()
+    stack: list[Any] = [start]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            stack += children(node, root)
+            for key in HOLD_DEFINITIONS:
+                stack += named_in(node, key).values()
+
+
+def list_in(node: Schema, key: str) -> list[Any]:
+    return node[key] if isinstance(node.get(key), list) else []
+
+
+def named_in(node: Schema, key: str) -> dict[str, Any]:
+    return node[key] if isinstance(node.get(key), dict) else {}
+
+
+def number_in(node: Schema, key: str) -> float:
+    return node[key] if type(node.get(key)) in (int, float) else 0

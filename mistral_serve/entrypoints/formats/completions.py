@@ -1,0 +1,177 @@
+"""OpenAI's completions format: a prompt, as text or token ids, is continued as it stands."""
+
+import codecs
+import math
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, StrictInt
+from typing_extensions import TypedDict
+
+from mistral_serve.entrypoints.formats.chat_replies import Usage, finite, usage
+from mistral_serve.entrypoints.formats.chat_requests import StreamOptions
+from mistral_serve.entrypoints.formats.unsupported import UNSUPPORTED, refuse_unsupported, without
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.schemas import Count, Delta, Integer, Logprob, Options, Reply, Text, TextRequest, explained, validate
+from mistral_serve.settings import Settings
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+_UNSUPPORTED = {
+    **without(UNSUPPORTED, "add_special_tokens", "echo"),
+    **dict.fromkeys(("json_schema", "prompt_embeds", "suffix", "tools"), ()),
+    "response_format": ({"type": "text"},),
+}
+_TokenIds = list[StrictInt]
+
+
+class CompletionRequest(Options):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is"}]})
+
+    prompt: Annotated[
+        Text | _TokenIds | list[Text] | list[_TokenIds],
+        explained("must be a text, a list of token ids, or a list of either"),
+    ]
+    max_tokens: Annotated[Integer, Field(ge=0)] | None = Field(default=None, description="16 if left out.")
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = Field(default=None, description="How many alternatives.")
+    echo: bool = Field(default=False, description="Put the prompt, and its `logprobs`, before the answer.")
+    add_special_tokens: bool = Field(default=True, description="Such as <s>, before a prompt that is text.")
+    n: Count = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    @property
+    def requests(self) -> list[TextRequest]:
+        fields = {name: getattr(self, name) for name in [*Options.model_fields, "echo", "add_special_tokens"]}
+        fields |= {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs or 0}
+        # The engine draws a token at least. And as a default counts as not asked for, it shrinks to fit the context.
+        fields["max_tokens"] = DEFAULT_MAX_TOKENS if self.max_tokens is None else max(self.max_tokens, 1)
+        given = self.model_fields_set & fields.keys()
+        return [TextRequest.model_construct(given, prompt=prompt, **fields) for prompt in self.prompts]
+
+    def rename_error(self, index: int, error: InvalidRequest) -> InvalidRequest:
+        return error.at("prompt", index) if error.path == ("prompt",) and len(self.prompts) > 1 else error
+
+
+def read_request(body: Mapping[str, Any], settings: Settings) -> CompletionRequest:
+    refuse_unsupported(body, _UNSUPPORTED)
+    request = validate(CompletionRequest, {**body, "logprobs": None} if body.get("logprobs") is False else body)
+    if len(request.prompts) * request.n > settings.max_parts:
+        raise InvalidRequest("prompt", f"a request may ask for {settings.max_parts:,} answers (max_parts)")
+    if request.stream and len(request.prompts) > 1:
+        raise InvalidRequest("prompt", "a stream takes one prompt; send a request for each, or leave `stream` out")
+    return request
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: str | None
+
+
+class TextCompletion(TypedDict):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: Usage | None
+
+
+class Writer:
+    """One request's answer: `whole`, or a chunk `of_delta` for each delta and then `closing`."""
+
+    def __init__(self, request: CompletionRequest, model_name: str) -> None:
+        self._request = request
+        self._model_name = model_name
+        self._id, self._created = f"cmpl-{uuid.uuid4().hex}", int(time.time())
+        self._choices = [_Choice(request, prompt) for prompt in request.prompts for _ in range(request.n)]
+
+    def whole(self, prompts: Sequence[Sequence[Reply]]) -> TextCompletion:
+        replies = [reply for choices in prompts for reply in choices]
+        choices = [
+            self._choices[index].go_on(index, reply.echo, reply.text, reply.logprobs or [], reply.finish_reason)
+            for index, reply in enumerate(replies)
+        ]
+        return self._body(choices, self._usage(prompts))
+
+    def of_delta(self, delta: Delta, index: int) -> list[TextCompletion]:
+        logprobs = [delta.logprob] if delta.logprob else []
+        choice = self._choices[index].go_on(index, delta.echo, delta.text, logprobs, delta.finish_reason)
+        return [self._body([choice])] if choice["text"] or logprobs or delta.finish_reason else []
+
+    def closing(self, replies: Sequence[Reply]) -> list[TextCompletion]:
+        return [self._body([], self._usage([replies]))] if self._request.stream_options.include_usage else []
+
+    def _usage(self, prompts: Sequence[Sequence[Reply]]) -> Usage:
+        counts = usage(*prompts)
+        if self._request.max_tokens == 0:
+            counts.update({"completion_tokens": 0, "total_tokens": counts["prompt_tokens"]})
+        return counts
+
+    def _body(self, choices: list[TextChoice], counts: Usage | None = None) -> TextCompletion:
+        return TextCompletion(
+            id=self._id,
+            object="text_completion",
+            created=self._created,
+            model=self._model_name,
+            choices=choices,
+            usage=counts,
+        )
+
+
+class _Choice:
+    """Keeps count of where in a choice's text each token starts."""
+
+    def __init__(self, request: CompletionRequest, prompt: str | list[int]) -> None:
+        self._request = request
+        self._prompt = prompt
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+
+    def go_on(
+        self, index: int, echo: Sequence[Logprob], text: str, logprobs: Sequence[Logprob], finish_reason: str | None
+    ) -> TextChoice:
+        if self._request.max_tokens == 0:
+            text, logprobs, finish_reason = "", [], "length"
+        if echo:
+            spelt = b"".join(each.token for each in echo).decode(errors="replace")
+            prompt = self._prompt if isinstance(self._prompt, str) else spelt
+            self._offset = len(prompt) - len(spelt)  # what the tokenizer put before the text takes no room in it
+            text = prompt + text
+        scores = None if self._request.logprobs is None else self._scores([*echo, *logprobs])
+        return TextChoice(index=index, text=text, logprobs=scores, finish_reason=finish_reason)
+
+    def _scores(self, logprobs: Sequence[Logprob]) -> TextLogprobs:
+        scores = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+        for each in logprobs:
+            scored = not math.isnan(each.logprob)
+            scores["tokens"].append(_spell(each.token))
+            scores["token_logprobs"].append(finite(each) if scored else None)
+            scores["top_logprobs"].append({_spell(o.token): finite(o) for o in (*each.top, each)} if scored else None)
+            scores["text_offset"].append(max(self._offset, 0))
+            self._offset += len(self._decoder.decode(each.token))
+        return scores
+
+
+def _spell(token: bytes) -> str:
+    """Tokens are keys here, so two that are parts of characters must not both become U+FFFD."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

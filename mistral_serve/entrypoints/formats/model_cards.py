@@ -1,0 +1,44 @@
+"""The loaded model, as OpenAI's, Mistral's and vLLM's clients each expect to find it described."""
+
+from typing import TYPE_CHECKING, Literal
+
+from typing_extensions import TypedDict
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
+
+
+class Capabilities(TypedDict):
+    completion_chat: bool
+    function_calling: bool
+    reasoning: bool
+    vision: bool
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int  # vLLM's; the rest are Mistral's
+    max_context_length: int
+    type: Literal["base"]
+    capabilities: Capabilities
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+def model_card(llm: "LLM", created: int) -> ModelCard:
+    return ModelCard(
+        id=llm.model_name,
+        object="model",
+        created=created,
+        owned_by="mistral-serve",
+        max_model_len=llm.context_length,
+        max_context_length=llm.context_length,
+        type="base",
+        capabilities=Capabilities(completion_chat=True, function_calling=True, reasoning=llm.reasons, vision=llm.sees),
+    )

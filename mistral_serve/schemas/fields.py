@@ -1,0 +1,71 @@
+"""The kinds of field that requests are made of, and how a mistake in one is reported."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+
+from mistral_serve.errors import first_mistake
+from mistral_serve.json_text import mend_surrogates
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(model: type[Model], data: Any) -> Model:
+    """Like `model_validate`, but a mistake raises `InvalidRequest`."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise first_mistake(error) from None
+
+
+def sent_as(shape: Any) -> BeforeValidator:
+    """For a field whose usual spelling is not the form that it is kept in. JSON Schemas then show that spelling."""
+    return BeforeValidator(lambda value: value, json_schema_input_type=shape)
+
+
+def explained(cause: str) -> WrapValidator:
+    """For a field with several forms, where Pydantic's complaint about the first of them would mislead."""
+
+    def validate_or_explain(value: Any, validate_field: Callable[[Any], Any]) -> Any:
+        try:
+            return validate_field(value)
+        except ValidationError:
+            raise ValueError(cause) from None
+
+    return WrapValidator(validate_or_explain)
+
+
+def _mend_text(value: Any) -> Any:
+    return mend_surrogates(value) if isinstance(value, str) else value
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number, not true or false")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_mend_text)]
+_NOT_BOOL = BeforeValidator(_refuse_bool)
+Number = Annotated[float, Field(allow_inf_nan=False), _NOT_BOOL]
+Integer = Annotated[int, _NOT_BOOL]
+Count = Annotated[int, Field(ge=1), _NOT_BOOL]
+
+
+class Lenient(BaseModel):
+    """Takes what clients really send: null for a field that is left out, and other spellings."""
+
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        return cls._normalize({key: value for key, value in data.items() if value is not None})
+
+    @classmethod
+    def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite the other spellings that clients use."""
+        return data
