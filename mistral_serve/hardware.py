@@ -28,8 +28,20 @@ def choose_device(settings: Settings) -> torch.device:
     if settings.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if settings.device == "cuda":
-        raise SetupError(f"device: torch sees no CUDA GPU. {DRIVER_ADVICE}")
+        raise SetupError(
+            f"device: torch sees no CUDA GPU ({_why_no_gpu()}). A container must be given one, as by `docker run "
+            f"--gpus all`. {DRIVER_ADVICE}. To run on the CPU, set MISTRAL_SERVE_DEVICE=cpu, or add --device cpu."
+        )
     return torch.device("cpu")
+
+
+def _why_no_gpu() -> str:
+    """`is_available` keeps its reason to itself: no driver, an old one, no card, or a torch without CUDA."""
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return str(error).partition(". ")[0]
+    return "none is visible"
 
 
 def choose_dtype(settings: Settings, device: torch.device) -> torch.dtype:

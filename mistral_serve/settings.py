@@ -1,10 +1,11 @@
 """Every setting is a field here, a variable MISTRAL_SERVE_<NAME>, and a flag on the commands that use it."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from mistral_serve.errors import SetupError, first_mistake
 
@@ -80,6 +81,12 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = None
     """The Bearer key that the server demands."""
+    allowed_origins: Annotated[tuple[str, ...] | None, NoDecode] = None
+    """Origins whose pages may call the server from a browser, separated by commas. `*` allows any."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least that the server logs. At `warning`, only requests that were refused or failed get a line."""
+    log_format: Literal["text", "json"] = "text"
+    """The form of the server's log. With `json`, each line is an object."""
     max_body_bytes: int = Field(default=64 * MiB, ge=1)
     """Bytes of an HTTP request's body."""
     max_body_values: int = Field(default=1_000_000, ge=1)
@@ -95,6 +102,19 @@ class Settings(BaseSettings):
     drain_seconds: int = Field(default=90, ge=0)
     """Time that running requests get to finish after SIGTERM."""
 
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _read_origins(cls, given: Any) -> Any:
+        origins = given.split(",") if isinstance(given, str) else given
+        if not isinstance(origins, list | tuple):
+            return given
+        return tuple(_origin(text) for text in map(str, origins) if text.strip())
+
+    @field_validator("log_level", "log_format", mode="before")
+    @classmethod
+    def _in_any_case(cls, given: Any) -> Any:
+        return given.lower() if isinstance(given, str) else given
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
         """Like the constructor, but a bad value, given here or in a variable, raises `SetupError`."""
@@ -104,11 +124,19 @@ class Settings(BaseSettings):
             raise SetupError(str(first_mistake(error))) from None
 
 
+def _origin(text: str) -> str:
+    """As a browser writes it in the header `Origin`, since the two are compared letter by letter."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", origin, re.ASCII):
+        raise ValueError(f"{text.strip()!r} is no origin; give a scheme and a host, such as https://app.example.com")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
 # Which settings a command needs, so that it offers only those flags.
 SOURCE = ("model", "revision", "hf_token")
 WEIGHTS = (*SOURCE, "quantization", "dtype", "device")
 SERVER = (
-    "api_key", "max_body_bytes", "max_body_values", "body_stall_seconds", "body_seconds", "header_seconds",
-    "max_upload_bytes", "drain_seconds",
+    "api_key", "allowed_origins", "log_level", "log_format", "max_body_bytes", "max_body_values", "body_stall_seconds",
+    "body_seconds", "header_seconds", "max_upload_bytes", "drain_seconds",
 )  # fmt: skip
 GENERATION = tuple(name for name in Settings.model_fields if name not in SERVER)

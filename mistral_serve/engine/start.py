@@ -16,14 +16,15 @@ from mistral_serve.engine.step import Engine
 from mistral_serve.engine.thread import EngineThread
 from mistral_serve.errors import SetupError
 from mistral_serve.kernels.choice import choose_kernels
+from mistral_serve.logs import key_values
 from mistral_serve.model.batch import Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.graphs import capture_graphs
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.tower import Tower
-from mistral_serve.paging import blocks_for
+from mistral_serve.paging import BLOCK_SIZE, blocks_for
 from mistral_serve.settings import Settings
-from mistral_serve.weights.budget import Budget, too_little_memory
+from mistral_serve.weights.budget import Budget, GiB, too_little_memory
 from mistral_serve.weights.config import ModelConfig
 from mistral_serve.weights.load import Weights
 
@@ -34,23 +35,24 @@ REMEMBERED_IMAGE_TOKENS = 16384  # five full-size pictures, or 160 MiB at the re
 
 def require_room(config: ModelConfig, settings: Settings) -> None:
     device = hardware.choose_device(settings)
-    _budget(config, settings, device).require_room(hardware.free_memory(device))
+    Budget.on(device, config, settings).require_room(hardware.free_memory(device))
 
 
 def start_engine(config: ModelConfig, tensors: Mapping[str, torch.Tensor], settings: Settings) -> EngineThread:
     try:
-        return EngineThread(build_engine(config, tensors, settings), partial(warm_up, settings))
+        thread = EngineThread(build_engine(config, tensors, settings), partial(warm_up, settings))
     except torch.OutOfMemoryError:
         raise too_little_memory("the GPU ran out while the model was loading") from None
+    _log_start(thread, config, settings)
+    return thread
 
 
 def build_engine(config: ModelConfig, tensors: Mapping[str, torch.Tensor], settings: Settings) -> Engine:
     device = hardware.choose_device(settings)
-    dtype, budget = hardware.choose_dtype(settings, device), _budget(config, settings, device)
+    dtype, budget = hardware.choose_dtype(settings, device), Budget.on(device, config, settings)
     hardware.adopt(device)
     weights = Weights(config, tensors, device, dtype, quantize=settings.quantization == "nf4")
     kernels = choose_kernels(config, settings, device, dtype, budget.room_for_copies(hardware.free_memory(device)))
-    log.info("Kernels: %s", ", ".join(f"{job} {name}" for job, name in sorted(kernels.names.items())))
     decoder = Decoder(weights, kernels)
     pictures = None
     if config.vision_modules:
@@ -96,6 +98,16 @@ def _prove(runner: Runner) -> None:
         raise SetupError("The model computes NaN or infinity. Its weights are damaged, or need another --dtype.")
 
 
-def _budget(config: ModelConfig, settings: Settings, device: torch.device) -> Budget:
-    itemsize = hardware.choose_dtype(settings, device).itemsize
-    return Budget(config, settings, on_gpu=device.type == "cuda", itemsize=itemsize)
+def _log_start(thread: EngineThread, config: ModelConfig, settings: Settings) -> None:
+    """After the warm-up, in which a kernel may still give way to its twin."""
+    device, stats = hardware.choose_device(settings), thread.stats()
+    fields = {
+        "device": f"{device} ({hardware.card(device).name})" if device.type == "cuda" else str(device),
+        "dtype": str(hardware.choose_dtype(settings, device)).removeprefix("torch."),
+        "quantization": settings.quantization,
+        "weights_gib": round(Budget.on(device, config, settings).weight_bytes / GiB, 2),
+        "cache_tokens": stats.blocks_total * BLOCK_SIZE,
+        "context": thread.context_length,
+        "kernels": ",".join(f"{job}:{name}" for job, name in sorted(stats.kernels.items())),
+    }
+    log.info("Engine: %s", key_values(fields), extra={"fields": fields})
