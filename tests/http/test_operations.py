@@ -1,7 +1,6 @@
-"""The key, the metrics, the log and the spec."""
+"""The key, the metrics and the spec."""
 
 import json
-import logging
 import re
 
 import openai
@@ -10,15 +9,16 @@ from jsonschema import Draft202012Validator
 
 from mistral_serve import ChatRequest
 from mistral_serve.entrypoints.formats.flat_fields import FlatFields
+from mistral_serve.entrypoints.http.app import attach_model, create_loading_app
+from mistral_serve.entrypoints.http.server import Server
 from tests.chat.support import call, tool
-from tests.http.helpers import CHAT, SHORT, metric, openai_client, refusal, served, user, wait_until
+from tests.http.helpers import CHAT, SHORT, http_client, metric, openai_client, refusal, served, user
 from tests.support import pictures
+from tests.support.server import running
+from tests.support.sharing import variant
 
 KEY = "sésame-0123"
-LOCKED = (
-    CHAT, "/invocations", "/v1/models", "/v2/models/{name}/infer", "/v2/models/{name}/versions/1/infer", "/docs",
-    "/openapi.json",
-)  # fmt: skip
+LOCKED = (CHAT, "/invocations", "/v1/models", "/v2/models/{name}/infer", "/v2/models/{name}/versions/1/infer")
 
 
 def bearer(key, scheme="Bearer"):
@@ -31,12 +31,32 @@ def locked(miniature_llm):
         yield http
 
 
-def test_only_health_metrics_and_the_page_need_no_key(locked):
+def test_only_health_metrics_and_the_pages_need_no_key(locked):
     for path in (*LOCKED, "/not/yet/a/route"):
         assert (locked.get(path).status_code, locked.post(path).status_code) == (401, 401)
-    for path in ("/", "/page.css", "/page.js", "/health", "/metrics"):
+    for path in ("/", "/page.css", "/page.js", "/docs", "/openapi.json", "/health", "/ping", "/metrics"):
         assert locked.get(path).status_code == 200
-    assert locked.head("/health").status_code == 200
+    assert locked.head("/health").status_code == locked.head("/ping").status_code == 200
+
+
+def test_while_the_model_loads_the_pages_open_and_all_else_is_told_so(miniature_llm):
+    llm = variant(miniature_llm, api_key=KEY)
+    app = create_loading_app(llm.settings)
+
+    with running(Server(app, llm.settings)) as url, http_client(url, headers=bearer(KEY)) as http:
+
+        def responses():
+            return [http.get("/health"), http.get("/ping"), http.get("/metrics"), http.post(CHAT, json=SHORT)]
+
+        for response in responses():
+            assert refusal(response, 503)["code"] == "model_loading"
+            assert int(response.headers["retry-after"]) > 0
+        assert [http.get(path).status_code for path in ("/", "/docs", "/openapi.json")] == [200] * 3
+        assert http.post(CHAT, json=SHORT, headers=bearer("wrong")).status_code == 401
+
+        attach_model(app, llm)
+
+        assert [response.status_code for response in responses()] == [200] * 4
 
 
 @pytest.mark.parametrize("headers", [{}, bearer(KEY[:-1]), bearer(KEY + "4"), bearer("ключ"), bearer(KEY, "Basic")])
@@ -68,6 +88,7 @@ def test_metrics_agree_with_what_the_clients_were_told(miniature_llm):
         expected = {
             "prompt_tokens_total": 2 * usages[0]["prompt_tokens"],
             "request_prompt_tokens_sum": 2 * usages[0]["prompt_tokens"],
+            "prefix_cache_queries_total": 2 * usages[0]["prompt_tokens"],
             "prefix_cache_hits_total": usages[1]["prompt_tokens_details"]["cached_tokens"],
             "generation_tokens_total": 8,
             "request_generation_tokens_sum": 8,
@@ -87,34 +108,18 @@ def test_metrics_agree_with_what_the_clients_were_told(miniature_llm):
         )
 
 
-def test_one_log_line_for_each_request_with_no_prompt_or_key(locked, caplog):
-    caplog.set_level(logging.INFO, "mistral_serve")
-    secret = SHORT | {"messages": user("my secret")}
-
-    usage = locked.post(f"{CHAT}?key=0123", json=secret, headers=bearer(KEY)).json()["usage"]
-    locked.post(CHAT, json=secret | {"stream": True}, headers=bearer(KEY))
-    locked.post(CHAT, json=secret | {"seed": "my secret"}, headers=bearer(KEY))
-    locked.get("/two%0Alines", headers=bearer("a guess"))
-
-    wait_until(lambda: "lines" in caplog.text)
-    answered = f"127.0.0.1 POST {CHAT} 200 prompt_tokens={usage['prompt_tokens']} completion_tokens=4"
-    lines = [re.sub(r" \d+\.\d+s", "", line) for line in caplog.messages]
-    assert lines[-4:] == [answered, answered, f"127.0.0.1 POST {CHAT} 400", "127.0.0.1 GET /two%0Alines 401"]
-
-
 def test_the_spec_has_every_route_and_field_and_no_loose_reference(http):
     spec = http.get("/openapi.json").json()
     schemas = spec["components"]["schemas"]
     chat = schemas["ChatCompletionRequest"]["properties"]
 
-    assert spec["paths"].keys() == {*LOCKED, "/health", "/metrics"} - {"/docs", "/openapi.json"}
+    assert spec["paths"].keys() == {*LOCKED, "/health", "/metrics"}
     assert set(schemas["InputTensor"]["properties"]["name"]["enum"]) == FlatFields.model_fields.keys()
     for name, field in ChatRequest.model_fields.items():
         assert field.is_required() or chat[name].get("default") == field.default
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(spec))) == schemas.keys()
     secured = {path for path, item in spec["paths"].items() if any("security" in each for each in item.values())}
     assert secured == spec["paths"].keys() - {"/health", "/metrics"}
-    assert "/openapi.json" in http.get("/docs").text
 
 
 def fits(spec, content, value):

@@ -18,6 +18,17 @@ from tests.http.helpers import CHAT, PATIENCE, SHORT, events, http_client
 
 
 @pytest.fixture
+def parse(monkeypatch):
+    """Makes the command's arguments. What the command changes in this process is undone afterwards."""
+    parser = argparse.ArgumentParser()
+    serve.add_parser(parser.add_subparsers())
+    monkeypatch.delenv("PORT", raising=False)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield lambda *flags: parser.parse_args(["serve", "--model", "./no-such-folder", *flags])
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
 def authority(tmp_path):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
@@ -54,6 +65,7 @@ def test_it_serves_https_with_a_key_and_lets_a_stream_finish_after_sigterm(minia
     assert (last["usage"]["completion_tokens"], done) == (200, "[DONE]")
     assert [line.split()[3] for line in log.splitlines() if line.startswith("127.0.0.1 ")] == ["200", "401", "200"]
     assert "sesame" not in log
+    assert [line.split()[0] for line in log.splitlines() if line[0].isalpha()] == ["Draining:", "Stopped"]
 
 
 @pytest.mark.parametrize(
@@ -67,14 +79,47 @@ def test_it_serves_https_with_a_key_and_lets_a_stream_finish_after_sigterm(minia
         (["--port", "0", "--api-key", ""], "blank"),
     ],
 )
-def test_a_mistake_is_found_before_the_model_is_looked_for(authority, tmp_path, monkeypatch, flags, cause):
+def test_a_mistake_is_found_before_the_model_is_looked_for(parse, authority, tmp_path, monkeypatch, flags, cause):
     monkeypatch.chdir(tmp_path)
-    parser = argparse.ArgumentParser()
-    serve.add_parser(parser.add_subparsers())
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = [str(taken.getsockname()[1]) if flag == "TAKEN" else flag for flag in flags]
         with pytest.raises(SetupError, match=cause):
-            serve.run(parser.parse_args(["serve", "--model", "./no-such-folder", *flags]))
+            serve.run(parse(*flags))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("MISTRAL_SERVE_API_KEY", "", "set but empty"),
+        ("mistral_serve_api_key", "", "set but empty"),
+        ("MISTRAL_SERVE_API_KEY", "\n", "blank"),
+        ("PORT", "tcp://10.0.0.1:80", "PORT must be a number"),
+        ("MISTRAL_SERVE_ALLOWED_ORIGINS", "app.example.com", "'app.example.com' is no origin"),
+    ],
+)
+def test_a_bad_variable_stops_the_server_before_the_model_is_looked_for(parse, monkeypatch, name, value, cause):
+    monkeypatch.setenv("PORT", "0")
+    monkeypatch.setenv(name, value)
+
+    with pytest.raises(SetupError, match=cause):
+        serve.run(parse())
+
+
+def test_an_empty_key_troubles_only_a_server_that_has_no_other(monkeypatch):
+    monkeypatch.setenv("MISTRAL_SERVE_API_KEY", "")
+
+    assert Settings.parse({}).api_key is None
+    server.check_key(Settings(api_key="sesame"), "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "port"),
+    [([], "", 8000), ([], "80", 80), (["--port", "0"], "80", 0), (["serve"], "", 8080), (["serve"], "80", 80)],
+)
+def test_the_port_is_the_flag_or_the_variable_or_the_usual_one(parse, monkeypatch, flags, variable, port):
+    monkeypatch.setenv("PORT", variable)
+
+    assert serve.choose_port(parse(*flags)) == port
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import threading
 from mistral_serve.entrypoints.http.server import bind, create_server, url_of
 
 
-@contextlib.contextmanager
 def serving(llm):
     """Yields the base URL. For other settings than those of `llm`, serve a `sharing.variant` of it."""
-    server = create_server(llm)
+    return running(create_server(llm))
+
+
+@contextlib.contextmanager
+def running(server):
     with bind("127.0.0.1", 0) as listener:
-        listener.listen()  # so that a client which is quicker than the thread waits, and is not refused
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), name="server", daemon=True)
         thread.start()

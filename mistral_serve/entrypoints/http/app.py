@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 
 from mistral_serve import __version__
-from mistral_serve.entrypoints.http import operations, page, routes, spec
+from mistral_serve.entrypoints.http import operations, page, routes, spec, swagger
 from mistral_serve.entrypoints.http.body import Uploads
 from mistral_serve.entrypoints.http.caller import Service
 from mistral_serve.entrypoints.http.gate import Gate
@@ -18,38 +20,67 @@ from mistral_serve.entrypoints.http.hang_ups import CancelOnHangUp
 from mistral_serve.entrypoints.http.memory import return_memory_when_quiet
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.refusals import Refusal
+from mistral_serve.entrypoints.http.request_log import RequestLog
+from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:
     from mistral_serve.llm import LLM
 
 
 def create_app(llm: "LLM") -> FastAPI:
-    """Every route and dependency is async, so that none waits for a thread while the server is busy."""
-    service = Service(llm, Metrics(llm), Uploads(llm.settings), started=int(time.time()))
+    app = create_loading_app(llm.settings)
+    attach_model(app, llm)
+    return app
 
-    @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        tidying = asyncio.create_task(return_memory_when_quiet(service))
-        yield
-        tidying.cancel()
 
+def create_loading_app(settings: Settings) -> FastAPI:
+    """An app that serves its pages, and answers all else with 503 until `attach_model`.
+
+    Every route and dependency is async, so that none waits for a thread while the server is busy.
+    """
     app = spec.App(
         title="mistral-serve",
         version=__version__,
         description="One model behind OpenAI's, Inferless's and MLflow's formats. In a request, null means unset.",
-        lifespan=lifespan,
+        lifespan=_lifespan,
+        middleware=_middleware(settings),
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         exception_handlers={HTTPException: _no_such_route},
     )
-    app.state.service = service
-    app.include_router(routes.router)
-    app.include_router(operations.router)
-    app.include_router(page.router)
-    app.add_middleware(CancelOnHangUp)
-    open_paths = operations.PATHS | page.PATHS
-    app.add_middleware(Gate, api_key=llm.settings.api_key, open_paths=open_paths, metrics=service.metrics)
+    app.state.service = None
+    for module in (routes, operations, page, swagger):
+        app.include_router(module.router)
     return app
+
+
+def attach_model(app: FastAPI, llm: "LLM") -> None:
+    """Any thread may call this, while the app runs."""
+    app.state.service = Service(llm, Metrics(llm), Uploads(llm.settings), started=int(time.time()))
+
+
+def _middleware(settings: Settings) -> list[Middleware]:
+    """Outermost first. CORS comes before the gate, so a preflight needs no key, and a page can read a refusal."""
+    pages = page.PATHS | swagger.PATHS
+    return [
+        Middleware(RequestLog),
+        Middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins or (),
+            allow_methods=["*"],
+            allow_headers=["*"],  # OpenAI's client for browsers sends a dozen of its own
+            expose_headers=["Retry-After", "X-Request-Id"],
+        ),
+        Middleware(Gate, api_key=settings.api_key, need_no_key=pages | operations.PATHS, need_no_model=pages),
+        Middleware(CancelOnHangUp),
+    ]
+
+
+@contextlib.asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    tidying = asyncio.create_task(return_memory_when_quiet(app.state))
+    yield
+    tidying.cancel()
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

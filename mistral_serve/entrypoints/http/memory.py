@@ -2,15 +2,18 @@
 
 import asyncio
 
-from mistral_serve.entrypoints.http.caller import Service
+from starlette.datastructures import State
+
 from mistral_serve.host import return_freed_memory
 
 QUIET_SECONDS = 1
 
 
-async def return_memory_when_quiet(service: Service) -> None:
+async def return_memory_when_quiet(app_state: State) -> None:
     """Once after each burst, and never during one, whose steps would only have to fault the pages in again."""
-    llm = service.llm
+    while app_state.service is None:  # the model is loading
+        await asyncio.sleep(QUIET_SECONDS)
+    service, llm = app_state.service, app_state.service.llm
     gone_at_last_trim = 0
     while True:
         gone = service.callers_gone

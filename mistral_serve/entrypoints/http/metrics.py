@@ -36,6 +36,7 @@ class Metrics:
         self._endings = counter_by("finished_reason", "request_success_total", "Answers that ended, by the reason.")
         self._rejections = metric(Counter, "admission_rejections_total", "Requests refused with 429.")
         self._prompt_tokens = metric(Counter, "prompt_tokens_total", "Prompt tokens, the cached ones too.")
+        self._sought_tokens = metric(Counter, "prefix_cache_queries_total", "Prompt tokens sought in the prefix cache.")
         self._cached_tokens = metric(Counter, "prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
         self._generated_tokens = metric(Counter, "generation_tokens_total", "Tokens generated.")
         self._queue_time = metric(Histogram, "request_queue_time_seconds", "Wait for a batch.", buckets=SECONDS)
@@ -60,7 +61,9 @@ class Metrics:
         self._first_token.observe(timings.tokens[0] - began)
         self._queue_time.observe(timings.started - timings.queued)
         self._prompt_tokens.inc(generation.prompt_tokens)
-        self._cached_tokens.inc(generation.cached_tokens)
+        if self._llm.settings.prefix_cache:
+            self._sought_tokens.inc(generation.prompt_tokens)
+            self._cached_tokens.inc(generation.cached_tokens)
 
     def count_reply(self, reply: Reply, began: float) -> None:
         self._latency.observe(time.monotonic() - began)

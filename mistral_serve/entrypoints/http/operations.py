@@ -10,15 +10,16 @@ from mistral_serve.entrypoints.http.caller import TheService
 from mistral_serve.entrypoints.http.refusals import ErrorBody
 from mistral_serve.errors import EngineError
 
-PATHS = {"/health", "/metrics"}
+PATHS = {"/health", "/ping", "/metrics"}
 
 router = APIRouter()
 
 
+@router.api_route("/ping", methods=["GET", "HEAD"], include_in_schema=False)  # the name that SageMaker and RunPod ask
 @router.head("/health", include_in_schema=False)
 @router.get("/health", operation_id="health", responses={503: {"model": ErrorBody}})
 async def health(service: TheService) -> dict[Literal["status"], Literal["ok"]]:
-    """Whether the model is ready."""
+    """Whether the model is ready. `/ping` is the same."""
     if not service.llm.stats().alive:
         raise EngineError("the engine has stopped; restart the server")
     return {"status": "ok"}

@@ -2,14 +2,17 @@
 
 import ipaddress
 import logging
+import os
 import socket
 import ssl
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from mistral_serve.entrypoints.http.app import create_app
 from mistral_serve.entrypoints.http.connection import Connection
@@ -25,12 +28,12 @@ Tls = tuple[Path, Path | None]  # a certificate, and its key unless that is in t
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the port, but don't listen yet: until the model is ready, a probe is refused and not left hanging."""
     # With IPPROTO_TCP spelt out, or asyncio leaves Nagle's algorithm on, which delays small writes by 40 ms.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
+        listener.listen()
     except (OSError, OverflowError) as error:
         listener.close()
         raise SetupError(f"cannot listen on {host} port {port} ({error}); choose another --host or --port") from None
@@ -49,6 +52,9 @@ def check_tls(tls: Tls) -> None:
 
 def check_key(settings: Settings, address: str) -> None:
     if settings.api_key is None:
+        # Settings take an empty variable for none. But this is what a missing secret leaves, and it must open no door.
+        if any(name.upper() == "MISTRAL_SERVE_API_KEY" and not value for name, value in os.environ.items()):
+            raise SetupError("MISTRAL_SERVE_API_KEY is set but empty; give it a key, or unset it to serve without one")
         if not ipaddress.ip_address(address).is_loopback:
             log.warning("warning: anyone who can reach %s can use the model; set MISTRAL_SERVE_API_KEY", address)
     elif not settings.api_key.get_secret_value().strip():  # as from --api-key "$UNSET"
@@ -70,18 +76,30 @@ def url_of(listener: socket.socket, tls: Tls | None = None) -> str:
     return f"{'https' if tls else 'http'}://{host}:{port}"
 
 
-def create_server(llm: "LLM", tls: Tls | None = None) -> uvicorn.Server:
-    certificate, key = tls or (None, None)
-    connection: Any = partial(Connection, header_seconds=llm.settings.header_seconds)
-    config = uvicorn.Config(
-        create_app(llm),
-        http=connection,
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
-        timeout_graceful_shutdown=llm.settings.drain_seconds,
-        timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that none uses a closed one
-        ws="none",
-        log_config=None,
-        access_log=False,  # the gate writes its own line
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, settings: Settings, tls: Tls | None = None) -> None:
+        certificate, key = tls or (None, None)
+        connection: Any = partial(Connection, header_seconds=settings.header_seconds)
+        config = uvicorn.Config(
+            app,
+            http=connection,
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+            timeout_graceful_shutdown=settings.drain_seconds,
+            timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that none uses a closed one
+            ws="none",
+            log_config=None,
+            access_log=False,  # `RequestLog` writes the line
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        began = time.monotonic()
+        requests, seconds = len(self.server_state.tasks), self.config.timeout_graceful_shutdown
+        log.info("Draining: %d request(s) under way, with up to %d s to finish", requests, seconds)
+        await super().shutdown(sockets)
+        log.info("Stopped after %.1f s", time.monotonic() - began)
+
+
+def create_server(llm: "LLM", tls: Tls | None = None) -> Server:
+    return Server(create_app(llm), llm.settings, tls)
