@@ -18,7 +18,10 @@ from tests.support.server import running
 from tests.support.sharing import variant
 
 KEY = "sésame-0123"
-LOCKED = (CHAT, "/invocations", "/v1/models", "/v2/models/{name}/infer", "/v2/models/{name}/versions/1/infer")
+LOCKED = (
+    CHAT, "/v1/responses", "/v1/completions", "/tokenize", "/v1/models", "/v1/models/{name}", "/invocations",
+    "/v2/models/{name}/infer", "/v2/models/{name}/versions/1/infer",
+)  # fmt: skip
 
 
 def bearer(key, scheme="Bearer"):

@@ -90,6 +90,11 @@ CONVERSATION = [
     {"role": "assistant", "tool_calls": [call("a")]},
     {"role": "tool", "tool_call_id": "a", "content": "Rain."},
 ]
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]},
+    {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "a", "output": "Rain."},
+]
 
 
 @pytest.mark.parametrize(
@@ -98,13 +103,17 @@ CONVERSATION = [
         (CHAT, {"messages": CONVERSATION, "tools": [tool("f")], "tool_choice": tool("f"), "max_tokens": 10**9}),
         (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": f"data:{SECRET};base64,AAAA"}})}),
         (CHAT, SHORT | {"response_format": schema_format(SCHEMA)}),
+        (CHAT, SHORT | {"logit_bias": {"7": 1}, "stop": ["."], "reasoning_effort": "none", "functions": ["f"]}),
+        ("/v1/responses", {"input": ITEMS, "tools": [{"type": "web_search"}], "max_output_tokens": 10**9}),
+        ("/v1/responses", {"input": ITEMS, "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}}}),
+        ("/v1/completions", {"prompt": [[1, 7]], "echo": True, "logprobs": 1, "suffix": "."}),
         (INFER, inputs(prompt="Hello", max_tokens=1, json_schema=f"{{{SECRET}")),
         (INVOCATIONS, {"dataframe_records": [SHORT], "params": {"max_tokens": 1}}),
     ],
 )
 def test_a_refusal_may_quote_the_caller_but_its_line_never_does(locked, logged, caplog, path, body):
     # One token, where the secret has taken the place of the limit.
-    bodies = [{"max_tokens": 1} | each for each in planted(body) if isinstance(each, dict)]
+    bodies = [{"max_tokens": 1, "max_output_tokens": 1} | each for each in planted(body) if isinstance(each, dict)]
 
     responses = [locked.post(path, json=each, headers=KEY) for each in bodies]
 
