@@ -1,6 +1,7 @@
 """What a request's files show the model: a list of pages for each. A plain picture is a file of one page."""
 
 import hashlib
+import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,14 +20,30 @@ from mistral_serve.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
+class File:
+    data: bytes
+    digest: bytes
+
+
+# Requests share the bytes of one file. A batch job has a request in flight for each of a document's next hundred pages.
+_FILES: weakref.WeakValueDictionary[bytes, File] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
 class Page:
     """It holds its file's bytes and no pixels, since a request may wait long for its turn."""
 
+    file: File
+    number: int  # from 1
     size: tuple[int, int]  # upright width and height
-    digest: bytes  # of all that decides its pixels
     decode: Callable[[], Image.Image]  # blocks
     check: Callable[[], Awaitable[None]]  # raises what `decode` would, and keeps no pixels
     text: str = ""  # what the model reads before the picture
+
+    @property
+    def digest(self) -> bytes:
+        """Of all that decides its pixels."""
+        return hashlib.sha256(b"%b %d" % (self.file.digest, self.number)).digest()
 
 
 Pages = Mapping[FieldPath, list[Page]]  # by the place of each file in its request
@@ -53,28 +70,30 @@ class PageReader:
         self._settings = settings
         self._longest_side = longest_side
         self._allowance = Allowance(settings)  # for what PDFs unpack to
-        self._known: dict[tuple[bytes, int], list[Page]] = {}
+        self._known: dict[tuple[File, int], list[Page]] = {}
         self._count = 0
 
     async def read(self, data: bytes, field: Where, only_page: int = 0) -> list[Page]:
         digest = await TEXT_WORKERS.run(len(data), lambda: hashlib.sha256(data).digest())
-        pages = self._known.get((digest, only_page))
+        file = _FILES.setdefault(digest, File(data, digest))
+        pages = self._known.get((file, only_page))
         if pages:
             self._check_room(len(pages), field)
         else:
             read = self._pdf if is_pdf(data) else self._picture
-            pages = self._known[digest, only_page] = await read(data, digest, field, only_page)
+            pages = self._known[file, only_page] = await read(file, field, only_page)
         self._count += len(pages)
         return pages
 
-    async def _pdf(self, data: bytes, digest: bytes, field: Where, only_page: int) -> list[Page]:
-        pdf = Pdf(data, field, self._settings, self._allowance)
+    async def _pdf(self, file: File, field: Where, only_page: int) -> list[Page]:
+        pdf = Pdf(file.data, field, self._settings, self._allowance)
         numbers = self._select(await pdf.count(), only_page, field)
         described = await pdf.describe(numbers, self._longest_side)
         return [
             Page(
+                file=file,
+                number=number,
                 size=size,
-                digest=_page_digest(digest, number),
                 decode=partial(pdf.decode, number, size),
                 check=partial(pdf.check, number, size),
                 text=text and f"Text of page {number}:\n{text}",
@@ -82,20 +101,21 @@ class PageReader:
             for number, (size, text) in zip(numbers, described, strict=True)
         ]
 
-    async def _picture(self, data: bytes, digest: bytes, field: Where, only_page: int) -> list[Page]:
-        file = data, field, self._settings
-
-        def page(frame: int) -> Page:
-            return Page(
-                size=image_size(*file, frame),
-                digest=_page_digest(digest, frame),
-                decode=partial(decode_image, *file, self._longest_side, frame),
-                check=partial(check_image, *file, frame),
+    async def _picture(self, file: File, field: Where, only_page: int) -> list[Page]:
+        data, settings = file.data, self._settings
+        frames = await TEXT_WORKERS.run(len(data), page_frames, data, field, settings)
+        pages = []
+        for number in self._select(len(frames), only_page, field):
+            frame = frames[number - 1]
+            page = Page(
+                file=file,
+                number=number,
+                size=await TEXT_WORKERS.run(len(data), image_size, data, field, settings, frame),
+                decode=partial(decode_image, data, field, settings, self._longest_side, frame),
+                check=partial(check_image, data, field, settings, frame),
             )
-
-        frames = await TEXT_WORKERS.run(len(data), page_frames, *file)
-        numbers = self._select(len(frames), only_page, field)
-        return await TEXT_WORKERS.run(len(data), lambda: [page(frames[number - 1]) for number in numbers])
+            pages.append(page)
+        return pages
 
     def _select(self, count: int, only_page: int, field: Where) -> list[int]:
         if not 0 <= only_page <= count:
@@ -108,7 +128,3 @@ class PageReader:
         if total > limit:
             holder = "with this file the request" if self._count else "the file"
             raise InvalidRequest(field, f"{holder} has {total:,} pages, and the limit is {limit:,} (max_pages)")
-
-
-def _page_digest(file_digest: bytes, page: int) -> bytes:
-    return hashlib.sha256(b"%b %d" % (file_digest, page)).digest()

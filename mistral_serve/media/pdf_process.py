@@ -6,11 +6,13 @@ not do: a fork copies the engine's locks, and a spawn runs the caller's script a
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 from mistral_serve.errors import EngineError
@@ -18,11 +20,11 @@ from mistral_serve.media.allowance import Refused
 
 MEMORY = 2 << 30  # for one process. A picture at the default limit on pixels takes a quarter of it.
 
-_PROGRAM = f"""
-import sys
-sys.path[:] = sys.argv[1:]
-from mistral_serve.media.pdf_worker import serve
-serve({MEMORY})
+_PROGRAM = Path(__file__).with_name("pdf_worker.py")
+_START = """
+import runpy, sys
+_, program, memory, *sys.path[:] = sys.argv
+runpy.run_path(program)["serve"](int(memory))
 """
 _own = threading.local()
 
@@ -46,12 +48,12 @@ class _Worker:
     def __init__(self) -> None:
         # In a session of its own, so that Ctrl-C and a signal to the server's group leave it to us.
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
+            [sys.executable, "-c", _START, *map(str, [_PROGRAM, MEMORY, *sys.path])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        self.end = weakref.finalize(self, _end, self._process)
+        self.end = weakref.finalize(self, _end, self._process, os.getpid())
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -79,10 +81,10 @@ class _Worker:
             return TooSlow()
         if status == 1:  # Python's, for an exception
             return EngineError("the program that reads PDFs failed; its error is in the log")
-        return Refused(f"the PDF is damaged, or needs more than {MEMORY >> 30} GiB of memory to read")
+        return Refused(f"the PDF is damaged, or needs more than {MEMORY >> 20:,} MiB of memory to read")
 
 
-def _end(process: Any) -> None:
-    process.kill()
-    with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits
-        pass
+def _end(process: Any, parent: int) -> None:
+    if os.getpid() == parent:  # and not a fork of it
+        with contextlib.suppress(BrokenPipeError), process:  # which then closes the pipes, and waits
+            process.kill()

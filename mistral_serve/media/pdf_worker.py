@@ -1,10 +1,12 @@
 """The program that reads PDFs, in a process of its own. Nothing else imports pdfium.
 
 It answers one job at a time, from stdin to stdout. A job and an answer are each a line of JSON, and then `bytes` bytes.
+It imports nothing of this package, so that it starts quickly.
 """
 
 import contextlib
 import json
+import math
 import os
 import resource
 import signal
@@ -38,7 +40,7 @@ def serve(memory: int) -> None:
     while line := jobs.readline():
         job = json.loads(line)
         data = jobs.read(job["bytes"])
-        signal.setitimer(signal.ITIMER_REAL, job["seconds"])
+        signal.setitimer(signal.ITIMER_REAL, min(job["seconds"], 1e6))  # it takes no infinity
         answer, pixels = _answer(job["task"], data, job["arguments"])
         signal.setitimer(signal.ITIMER_REAL, 0)
         answers.write(json.dumps({**answer, "bytes": len(pixels)}).encode() + b"\n")
@@ -67,10 +69,12 @@ def _describe(document: Any, numbers: list[int], max_pixels: int) -> Answer:
     described = []
     for number in numbers:
         with _page(document, number) as page:
-            _check_pictures(page, number, max_pixels)
             size = page.get_size()
-            if document.formenv:
-                page.flatten()  # which puts what was typed into a form's fields into the page's text
+            if not all(0 < side < math.inf for side in size) or _lost_its_content(document, page):
+                raise _damaged(number)
+            _check_pictures(page, number, max_pixels)
+            # What was typed into a form or stamped on it becomes part of the page's text, once that is loaded again.
+            raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
         with _page(document, number) as page:
             described.append((*size, page.get_textpage().get_text_bounded().translate(_TIDY).strip()))
     return described, b""
@@ -114,7 +118,17 @@ def _page(document: Any, number: int) -> Iterator[Any]:
         with contextlib.closing(document[number - 1]) as page:
             yield page
     except pdfium.PdfiumError:
-        raise Unreadable(f"page {number} of the PDF is damaged or missing") from None
+        raise _damaged(number) from None
+
+
+def _damaged(number: int) -> Unreadable:
+    return Unreadable(f"page {number} of the PDF is damaged or missing")
+
+
+def _lost_its_content(document: Any, page: Any) -> bool:
+    """Many sound files have a wrong table of objects, which pdfium rebuilds. But a blank page in one is suspect."""
+    blank = not raw.FPDFPage_CountObjects(page) and not raw.FPDFPage_GetAnnotCount(page)
+    return blank and not raw.FPDF_DocumentHasValidCrossReferenceTable(document)
 
 
 def _check_pictures(page: Any, number: int, max_pixels: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from mistral_serve.concurrency.workers import Workers
+from mistral_serve.concurrency.workers import TEXT_WORKERS, Workers
 from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.media.allowance import Allowance, Refused
 from mistral_serve.media.pdf_process import TooSlow, run_job
@@ -36,7 +36,7 @@ class Pdf:
 
     async def count(self) -> int:
         with self._refusing("open"):
-            if await _READERS.run(0, is_cut_off, self._data):
+            if await TEXT_WORKERS.run(len(self._data), _is_cut_off, self._data):
                 raise Refused("the PDF is cut off, so pages or later changes may be missing; get the whole file")
             return await self._read("count")
 
@@ -74,7 +74,7 @@ class Pdf:
         return self._run("draw", [number, *size])[1]
 
     def _run(self, task: str, arguments: list[Any], seconds: float = math.inf) -> tuple[Any, bytes]:
-        return run_job(task, self._data, arguments, min(seconds, self._settings.document_seconds, 1e6))
+        return run_job(task, self._data, arguments, min(seconds, self._settings.document_seconds))
 
     @contextlib.contextmanager
     def _refusing(self, doing: str) -> Iterator[None]:
@@ -88,12 +88,12 @@ class Pdf:
             raise InvalidRequest(self._field, cause) from None
 
 
-def is_cut_off(data: bytes) -> bool:
+def _is_cut_off(data: bytes) -> bool:
     """pdfium would show what it can find in such a file. Padding after the end, as some servers add, does no harm."""
     end = data.rfind(b"%%EOF")
     return end < 0 or bool(_UNFINISHED.search(data[end + len(b"%%EOF") :][:4096]))
 
 
 def _fitted(width: float, height: float, longest_side: int) -> Size:
-    scale = longest_side / max(width, height, 1e-9)
+    scale = longest_side / max(width, height)
     return max(round(width * scale), 1), max(round(height * scale), 1)

@@ -44,6 +44,12 @@ def test_one_page_can_be_chosen_and_counts_once(data):
 
 
 @three_pages
+def test_requests_for_the_pages_of_one_file_hold_its_bytes_once(data):
+    first, second = read(data, page=1) + read(data, page=2)
+    assert first.file.data is second.file.data
+
+
+@three_pages
 def test_the_limit_on_pages_is_for_all_files_together(data):
     assert "the file has 3 pages, and the limit is 2 (max_pages)" in refusal(data, max_pages=2)
     assert "4 pages" in refusal(encoded(noise(4, 4)), data, max_pages=3)
@@ -85,6 +91,12 @@ def test_what_was_typed_into_a_form_is_seen_and_read(appearance):
     assert np.asarray(page.decode())[402:442, 100:400].min() < 50
 
 
+def test_a_stamp_is_read():
+    stamp = "<< /Subtype /Stamp /Rect [100 400 400 440] /AP << /N 5 0 R >> >>"
+    look = stream(words("PAID", at="2 10"), "/Subtype /Form /BBox [0 0 300 40] /Resources << /Font << /F 3 0 R >> >>")
+    assert read(pdf(words("Bill"), page="/Annots [4 0 R]", extra=[stamp, look]))[0].text.endswith("Bill\nPAID")
+
+
 def test_a_password_is_named_and_a_pdf_that_only_forbids_copying_is_read():
     assert "password" in refusal(encrypted("Secret", b"sesame"))
     assert "no pages" in refusal(pdf())
@@ -111,9 +123,19 @@ def test_a_later_change_that_is_cut_off_does_not_bring_the_old_page_back():
     assert {"cut off" in refusal(new[:end]) for end in range(len(old) + 1, len(new))} == {True}
 
 
-def test_a_page_that_is_lost_from_the_middle_is_named():
+@pytest.mark.parametrize("first_lost", [b"6 0 obj", b"7 0 obj"], ids=["the page", "its content"])
+def test_a_page_that_is_lost_from_the_middle_is_named(first_lost):
     data = text_pdf("One", "Two", "Three")
-    assert "page 2" in refusal(data[: data.index(b"6 0 obj")] + data[data.index(b"8 0 obj") :])
+    assert "page 2" in refusal(data[: data.index(first_lost)] + data[data.index(b"8 0 obj") :])
+
+
+def test_a_wrong_table_of_objects_does_no_harm():
+    data = THREE_PAGES["pdf"].replace(b"%PDF-1.7\n", b"%PDF-1.7\n% added by an editor\n")
+    assert [middle(page) for page in read(data)] == [RED, GREEN, BLUE]
+
+
+def test_a_page_of_endless_width_is_refused():
+    assert "page 1" in refusal(pdf(words("A"), box=f"0 0 {'9' * 50}.0 5"))
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,13 @@ from mistral_serve.settings import GENERATION
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "ask",
-        help="answer one question, about images too",
+        help="answer one question, about pictures and PDFs too",
         description="Answer one question. The answer is streamed to stdout, and all else goes to stderr.",
     )
     parser.add_argument("prompt", metavar="PROMPT", help="the question, or - to read it from stdin")
-    parser.add_argument("--image", action="append", default=[], metavar="PATH_OR_URL", help="an image; may be repeated")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="PATH_OR_URL", help="a picture or a PDF; may be repeated"
+    )
     add_request_options(parser)
     add_settings(parser, GENERATION)
     parser.set_defaults(run=run)

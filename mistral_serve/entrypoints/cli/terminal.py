@@ -49,16 +49,17 @@ def load(settings: Settings) -> "LLM":
 
 
 def image_part(path_or_url: str, field: str, settings: Settings) -> dict[str, str]:
-    """Read or download an image and try it, so that a mistake shows at once, and a URL is fetched only once."""
+    """Read or download a file and try its pages, so that a mistake shows at once, and a URL is fetched only once."""
     from mistral_serve.concurrency.blocking import wait_for
     from mistral_serve.media.data_urls import data_url
     from mistral_serve.media.fetch import fetch_image
-    from mistral_serve.media.images import check_image
     from mistral_serve.media.local_files import local_image_url
+    from mistral_serve.media.pages import PageReader
 
     with errors_renamed(lambda error: error.at(field)):
         data = wait_for(fetch_image(local_image_url(path_or_url, settings), field, settings))
-        wait_for(check_image(data, field, settings))
+        for page in wait_for(PageReader(settings, longest_side=256).read(data, field)):  # any size shows a fault
+            wait_for(page.check())
     return {"type": "image", "url": data_url(data)}
 
 
