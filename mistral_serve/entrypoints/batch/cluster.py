@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import pickle
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,9 +23,10 @@ log = logging.getLogger(__name__)
 # A worker takes two engine batches at once, as this many blocks. A block lasts as long as its slowest row, so with one
 # large block the engine would run nearly empty before each next one.
 BLOCKS_PER_WORKER = 8
-# Ray restarts a dead worker and resends its blocks without limit, which suits nodes that come and go. This ends the
-# loop where a row kills each worker that it meets. It leaves time to download the model.
-STALL_MINUTES = 60
+# Ray restarts a dead worker and resends its blocks, by default without limit. This suits nodes that come and go, and
+# still ends the loop where loading the model, or one row, kills each worker.
+MAX_RESTARTS = 10
+STALL_MINUTES = 60  # for workers that never start. It leaves time to download the model
 
 
 @contextmanager
@@ -50,8 +52,13 @@ def ray_engines(work: Work, workers: int | None = None) -> Iterator[AnswerAll]:
         yield partial(_answer_all, _portable(work), count, resources)
     except ExecutionTimeoutError as error:
         raise EngineError(
-            f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or keep dying. Ray's logs say "
+            f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or hang. Ray's logs say "
             "why. Run the same command again to carry on"
+        ) from error
+    except ray.exceptions.ActorDiedError as error:
+        raise EngineError(
+            f"a Ray worker keeps dying, and was restarted {MAX_RESTARTS} times. The usual cause is too little memory "
+            "on its node, and Ray's logs say more. Run the same command again to carry on"
         ) from error
     except ray.exceptions.RayError as error:
         cause = str(error).strip().rpartition("\n")[2]  # above it is a traceback
@@ -109,6 +116,7 @@ def _answer_all(
         compute=pool,
         batch_size=rows,
         batch_format="pyarrow",
+        max_restarts=MAX_RESTARTS,
         **resources,
     )
     # No prefetching, which would hold finished rows back from the journal.
@@ -123,13 +131,14 @@ class Worker:
     """An error that ends the job is sent as a result, since Ray would wrap it in pages of traceback."""
 
     def __init__(self, work: Work) -> None:
-        from mistral_serve.llm import LLM
-
         self._answerer: Answerer | MistralServeError
         try:
+            from mistral_serve.llm import LLM
+
             self._answerer = Answerer(LLM(work.settings), work)
-        except MistralServeError as error:
-            self._answerer = SetupError(f"in a Ray worker: {error}")
+        except Exception as error:  # such as a library that is broken on this node
+            cause = error if isinstance(error, MistralServeError) else f"{type(error).__name__}: {error}"
+            self._answerer = SetupError(f"in a Ray worker on {socket.gethostname()}: {cause}")
 
     def __call__(self, block: pa.Table) -> pa.Table:
         if isinstance(self._answerer, MistralServeError):
