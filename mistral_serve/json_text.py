@@ -20,7 +20,7 @@ def parse_json(text: str | bytes | bytearray, field: Where, max_depth: int = MAX
     except RecursionError:
         raise _too_deep(field, max_depth) from None
     except ValueError as error:
-        raise NotJson(field, f"not valid JSON ({error if text.strip() else 'it is empty'})") from None
+        raise NotJson(field, f"not valid JSON ({_why_not_json(text, error)})") from None
     check_depth(value, field, max_depth)
     if re.search(r"\\u[dD][89a-fA-F]", text):  # half a pair may sit in any key or string
         value = json.loads(mend_surrogates(json.dumps(value, ensure_ascii=False)))
@@ -51,6 +51,14 @@ def mend_surrogates(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _why_not_json(text: str | bytes | bytearray, error: ValueError) -> str:
+    if not text.strip():
+        return "it is empty"
+    if isinstance(text, str) and re.search(r"^ {0,3}(```|~~~)", text[:1000], re.MULTILINE):
+        return "it is in a Markdown code fence; keep only what is between the fence's lines"
+    return str(error)
 
 
 def _too_deep(field: Where, max_depth: int) -> InvalidRequest:

@@ -18,6 +18,7 @@ from mistral_serve.entrypoints.cli import main
 from mistral_serve.entrypoints.inferless import deploy
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.weights import manifest
+from tests.batch.files import journaled_rows
 from tests.mlflow.support import loaded
 
 STORED = Path(__file__).with_name("stored") / "0.1.0"
@@ -87,6 +88,17 @@ def test_a_journal_keeps_its_answers_and_knows_its_output(files):
 
     assert summary.reused == 3
     assert job.output.read_bytes() == (STORED / "batch" / "out.csv").read_bytes()
+
+
+def test_an_answer_from_the_first_page_of_a_longer_tiff_is_redone(files):
+    """That release read no further. Its answer for a TIFF of one page stands."""
+    job = Job(files / "faxes", files / "faxes" / "out.jsonl", "Total?", options={"temperature": 0, "max_tokens": 2})
+
+    summary = run(job, Settings(model=str(files / "tiny"), dtype="float32"))
+
+    assert (summary.reused, summary.asked, summary.failed) == (1, 1, 0)
+    assert journaled_rows(job.output)[2:] == [2]
+    assert "at least" in str(summary)  # its lines do not give a prompt's length
 
 
 def test_a_journal_of_the_default_model_keeps_its_answers(tmp_path):

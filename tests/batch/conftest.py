@@ -8,8 +8,9 @@ from tests.batch.files import OPTIONS
 def batch(miniature_llm, tmp_path):
     """Runs a job in this process. Files are named within `tmp_path`."""
 
-    def run(input, output="out.jsonl", *, prompt=None, system=None, limit=None, llm=miniature_llm, **options):
-        return run_on(Job(tmp_path / input, tmp_path / output, prompt, system, OPTIONS | options, limit), llm)
+    def run(input, output="out.jsonl", *, llm=miniature_llm, **arguments):
+        of_job = {name: arguments.pop(name) for name in arguments.keys() & Job.__dataclass_fields__}
+        return run_on(Job(tmp_path / input, tmp_path / output, options=OPTIONS | arguments, **of_job), llm)
 
     return run
 

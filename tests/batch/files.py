@@ -1,8 +1,10 @@
-"""Writing inputs and reading outputs with the standard library, not with the product's own readers."""
+"""Writing inputs and reading outputs with the standard library and openpyxl, not with the product's own readers."""
 
 import csv
 import json
 import time
+
+import openpyxl
 
 OPTIONS = {"max_tokens": 3, "temperature": 0}
 
@@ -22,6 +24,34 @@ def read_jsonl(path):
 def read_csv(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.reader(file))
+
+
+def write_xlsx(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+
+
+def read_xlsx(path):
+    """For each sheet, its rows of openpyxl's cells by header."""
+    sheets = {}
+    for sheet in openpyxl.load_workbook(path):
+        header, *rows = sheet.iter_rows()
+        sheets[sheet.title] = [{name.value: cell for name, cell in zip(header, row, strict=True)} for row in rows]
+    return sheets
+
+
+def values(rows):
+    return [{name: cell.value for name, cell in row.items()} for row in rows]
+
+
+def an_object(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields)}
 
 
 def column(path, name="generated_text"):

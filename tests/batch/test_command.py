@@ -51,10 +51,17 @@ def started(arguments, folder, **options):
     ("arguments", "cause"),
     [
         ("gone.csv out.csv", "INPUT: there is no file or folder gone.csv"),
-        ("in.jsonl out.txt", "OUTPUT: the name must end in .jsonl, .csv or .parquet"),
+        ("in.jsonl out.txt", "OUTPUT: the name must end in .jsonl, .csv, .parquet or .xlsx"),
         ("in.jsonl gone/out.csv", "OUTPUT: there is no folder gone"),
         ("in.jsonl out.csv --json-schema clash.json", "--json-schema: the field 'prompt' clashes"),
         ("in.jsonl out.csv --max-tokens 0", "--max-tokens: input should be greater than or equal to 1"),
+        ("in.jsonl out.csv --json-schema fenced.json", "--json-schema: not valid JSON (it is in a Markdown code fence"),
+        ("in.jsonl out.csv --confidence", "--confidence: it scores the fields of a schema"),
+        ("in.jsonl out.csv --json-schema own.json --confidence", "--json-schema: the field 'confidence' clashes"),
+        ("in.jsonl out.csv --per-page", "--per-page: it is for a folder, and in.jsonl is not one"),
+        ("in.jsonl out.csv --recursive", "--recursive: it is for a folder"),
+        ("in.jsonl out.csv --sheet March", "--sheet: it is for a workbook"),
+        ("in.jsonl out.csv --encoding klingon", "--encoding: klingon is not known"),
         ("in.jsonl out.csv --limit 0", "--limit: it must be 1 or more"),
         ("in.jsonl out.csv --workers 2", "--workers: it must be 1 or more, and goes with --ray"),
     ],
@@ -63,6 +70,8 @@ def test_a_mistake_is_refused_before_the_model_is_looked_for(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     write_prompts(tmp_path / "in.jsonl", ["Hi"])
     (tmp_path / "clash.json").write_text(json.dumps({"properties": {"prompt": {}}}))
+    (tmp_path / "own.json").write_text(json.dumps({"properties": {"confidence": {}}}))
+    (tmp_path / "fenced.json").write_text("Here is the schema:\n\n```json\n{}\n```\n")
 
     assert main(["batch", *arguments.split(), "--model", "./no-such-model"]) == 1
     assert f"error: {cause}" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Files as people save them give the rows of a clean one, or a message that names the cause."""
 
 import csv
+import datetime
 import io
 import json
 import unicodedata
@@ -8,14 +9,17 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from mistral_serve import InvalidRequest
-from mistral_serve.entrypoints.batch.csv_reader import HEADER_WITHIN, CsvTable
-from tests.batch.files import column, read_csv, read_jsonl, write_jsonl
+from mistral_serve.entrypoints.batch.csv_reader import CsvTable
+from mistral_serve.entrypoints.batch.headers import HEADER_WITHIN
+from mistral_serve.entrypoints.batch.text_reader import SAMPLE_BYTES
+from tests.batch.files import column, read_csv, read_jsonl, read_xlsx, values, write_jsonl, write_xlsx
 from tests.support import pictures
 
+HEADER = ["id", "prompt"]
 ROWS = [["007", "Hello, world; hi"], ["NA", 'Café "crème"\nplease']]
 CSV = 'id,prompt\n007,"Hello, world; hi"\nNA,"Café ""crème""\nplease"\n'
 SEMICOLONS = 'id;prompt\n007;"Hello, world; hi"\nNA;"Café ""crème""\nplease"\n'
@@ -42,13 +46,27 @@ SAVED = {
     "empty-rows.jsonl": "\n" + JSONL.replace("\n", "\n\n \n"),
     "title.jsonl": "// Questions, March\n" + JSONL.rstrip(),
     "commas.jsonl": JSONL.replace("\n", ",\n"),
+    "western.csv": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
+    "unicode-text.txt": CSV.replace(',"', '\t"').replace("id,", "id\t").replace("\n", "\r\n").encode("utf-16"),
+    "powershell.jsonl": JSONL.encode("utf-16"),
+    "clean.xlsx": {"Sheet": [HEADER, *ROWS]},
+    "title.XLSX": {"Sheet": [["Questions, March"], [], HEADER, ROWS[0], [], [None, " "], ROWS[1]]},
+    "margins.xlsx": {"Sheet": [[], ["Prompts", None, None, None, 2025], *([None, *row] for row in [HEADER, *ROWS])]},
+    "sheets.xlsx": {"Notes": [["By", "Ann"]], "Empty": [], "hidden": [HEADER], "Data": [HEADER, *ROWS]},
     "fenced.jsonl": f"```json\n{JSONL}```\n",
 }
 
 
+def save(path, content):
+    if isinstance(content, dict):
+        write_xlsx(path, **content)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_result(batch, answer, tmp_path, name):
-    (tmp_path / name).write_bytes(SAVED[name].encode())
+    save(tmp_path / name, SAVED[name])
 
     batch(name)
 
@@ -70,6 +88,69 @@ def test_any_cell_that_the_csv_module_writes_is_read_back(tmp_path, rows, separa
     table = CsvTable(tmp_path / "in.csv", {"prompt"})
 
     assert [list(row.cells.values()) for row in table.rows()] == [row for row in rows if "".join(row).strip()]
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@example(text="вивр  мве ")
+@given(text=st.text("ab éß€“©±Ãпривет日本😀\x1b", min_size=1, max_size=12).filter(str.strip))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
+    save(tmp_path / "in.csv", f"id,prompt\n{text},Hi\n")
+    assert [row.cells["id"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", ["", "x"])
+def test_a_long_file_is_judged_by_whole_characters(tmp_path, encoding, shift):
+    lines = [shift + "é", *["😀é" * 200] * (SAMPLE_BYTES // 1000)]
+    save(tmp_path / "in.csv", "\n".join(["prompt", *lines]).encode(encoding))
+    assert [row.cells["prompt"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == lines
+
+
+def test_an_encoding_may_be_named(batch, tmp_path):
+    save(tmp_path / "in.csv", "prompt\nПривет, как дела?\n".encode("cp1251"))
+    with pytest.raises(InvalidRequest, match="not text in UTF-8, UTF-16 or cp1252; name its encoding"):
+        batch("in.csv")
+    for encoding, cause in [("utf8", "not text in utf-8"), ("utf-16", "not text in utf-16"), ("hex", "is not known")]:
+        with pytest.raises(InvalidRequest, match=cause):
+            batch("in.csv", encoding=encoding)
+
+    batch("in.csv", encoding="windows-1251")
+
+    assert column(tmp_path / "out.jsonl", "prompt") == ["Привет, как дела?"]
+
+
+def test_a_sheets_cells_keep_their_types_and_reach_the_model_as_they_are_shown(batch, answer, tmp_path):
+    row = {
+        "code": "007",
+        "order": 1042,
+        "price": 9.5,
+        "day": datetime.datetime(2025, 3, 1),
+        "at": datetime.datetime(2025, 3, 1, 9, 30),
+        "opens": datetime.time(9, 30),
+        "took": datetime.timedelta(hours=26),
+        "paid": True,
+        "note": None,
+    }
+    write_xlsx(tmp_path / "in.xlsx", Orders=[list(row), list(row.values())])
+
+    for suffix in ("xlsx", "parquet"):
+        batch("in.xlsx", f"out.{suffix}", prompt="{code} {order} {price} {day}{note}")
+
+    added = {"generated_text": answer("007 1042 9.5 2025-03-01"), "finish_reason": "length", "error": None}
+    assert values(read_xlsx(tmp_path / "out.xlsx")["results"]) == [row | added]
+    assert pq.read_table(tmp_path / "out.parquet").to_pylist() == [row | added | {"day": datetime.date(2025, 3, 1)}]
+
+
+def test_of_sheets_that_could_each_be_meant_the_user_chooses(batch, tmp_path):
+    write_xlsx(tmp_path / "in.xlsx", March=[["prompt"], ["Hi"]], April=[["prompt"], ["Ho"]])
+    with pytest.raises(InvalidRequest, match=r"each of the sheets 'March', 'April' has .* choose one with --sheet"):
+        batch("in.xlsx")
+    with pytest.raises(InvalidRequest, match="no sheet 'May', only 'March', 'April'"):
+        batch("in.xlsx", sheet="May")
+
+    batch("in.xlsx", sheet="april")
+
+    assert column(tmp_path / "out.jsonl", "prompt") == ["Ho"]
 
 
 def test_a_lone_column_keeps_its_unquoted_commas(batch, tmp_path):
@@ -136,8 +217,6 @@ def test_a_row_that_cannot_be_read_gets_an_error_with_its_line(batch, answer, tm
     ("name", "content", "cause"),
     [
         ("in.csv", b"", "is empty"),
-        ("in.csv", CSV.encode("cp1252"), "not UTF-8"),
-        ("in.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("in.csv", b"id;text\n1;Hi\n", "no column `prompt` or `messages`, only 'id', 'text'"),
         ("in.csv", b"prompt,Prompt\na,b\n", "two columns named 'Prompt'"),
         ("in.csv", b'id,prompt\n1,Hi\n2,"Ho\n3,Ha\n', "row on line 3 .* not valid CSV"),
@@ -147,35 +226,17 @@ def test_a_row_that_cannot_be_read_gets_an_error_with_its_line(batch, answer, tm
         ("in.jsonl", b'[\n{"prompt": "Hi"}\n]', "JSON array"),
         ("in.jsonl", b'{\n  "prompt": "Hi"\n}', "indented JSON"),
         ("in.parquet", CSV.encode(), "cannot read .*Parquet"),
-        ("in.xlsx", b"PK", "must be a .jsonl, .csv or .parquet"),
+        ("in.xlsx", b"PK", "cannot read .* as a workbook"),
+        ("in.xlsx", {"Sheet": []}, "the workbook is empty"),
+        ("in.xlsx", {"Sheet": [["id", "text"], [1, "Hi"]]}, "no column `prompt` or `messages`, only 'id', 'text'"),
+        ("in.docx", b"PK", "must be a .jsonl, .csv, .txt, .xlsx or .parquet"),
     ],
 )
 def test_an_unfit_file_is_refused_by_cause_and_leaves_nothing(batch, tmp_path, name, content, cause):
-    (tmp_path / name).write_bytes(content)
+    save(tmp_path / name, content)
     with pytest.raises(InvalidRequest, match=cause):
         batch(name)
     assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-def test_a_folder_is_a_row_for_each_image_sorted_by_name(batch, answer, tmp_path):
-    folder, images = tmp_path / "scans", {f"{name}.PNG": pictures.noise(30, 40, ord(name)) for name in "cab"}
-    (folder / "nested.png").mkdir(parents=True)
-    for name, image in images.items():
-        image.save(folder / name, "PNG")
-    for name in ("notes.txt", "._a.png", "d.jpg"):
-        (folder / name).write_text("no picture")
-
-    batch("scans", "scans/out.jsonl", prompt="What is in {image}?")
-
-    rows = read_jsonl(folder / "out.jsonl")
-    assert [row["image"] for row in rows] == ["a.PNG", "b.PNG", "c.PNG", "d.jpg"]
-    expected = [answer(pictures.image_part(images[name]), f"What is in {name}?") for name in sorted(images)]
-    assert [row["generated_text"] for row in rows] == [*expected, None]
-    assert rows[3]["error"].startswith("image d.jpg: not an image")
-    with pytest.raises(InvalidRequest, match="--prompt: a folder of images needs one"):
-        batch("scans")
-    with pytest.raises(InvalidRequest, match="no image files"):
-        batch("scans/nested.png", prompt="Hi")
 
 
 def test_an_image_may_be_named_in_many_ways(batch, answer, tmp_path):

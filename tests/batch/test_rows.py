@@ -11,6 +11,7 @@ from mistral_serve import LLM, EngineError, Settings
 from mistral_serve.entrypoints.batch import Job, run_on
 from mistral_serve.entrypoints.batch.answers import LOADERS, Answerer, Task, Work
 from mistral_serve.entrypoints.batch.prompts import Prompter
+from mistral_serve.entrypoints.batch.readers import Row
 from tests.batch.files import OPTIONS, column, read_jsonl, write_jsonl
 from tests.http.helpers import wait_until
 from tests.images.host import hosting
@@ -32,6 +33,27 @@ def test_a_prompt_is_filled_from_columns_and_all_else_stays_text(batch, answer, 
     ]
     assert column(tmp_path / "out.jsonl", "error")[2] == "prompt: the row has nothing for {full name}, {age}"
     assert "{height} in --prompt names no column" in caplog.text
+
+
+def test_a_thinking_models_thoughts_get_a_column_of_their_own(batch, reasoner_llm, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Weather?", "reasoning": "mine"}])
+
+    for reused in (0, 1):
+        assert batch("in.jsonl", llm=reasoner_llm, max_tokens=50).reused == reused
+        [row] = read_jsonl(tmp_path / "out.jsonl")
+        assert (row["reasoning"], row["reasoning (2)"], row["generated_text"]) == ("mine", "Let me see", "It snows.")
+
+
+def test_the_summary_gives_token_totals(batch, miniature_llm, tmp_path):
+    prompts = ["Hi", "A rather longer question"]
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": prompt} for prompt in prompts])
+    replies = [miniature_llm.chat([{"role": "user", "content": prompt}], **OPTIONS) for prompt in prompts]
+    first, second = (len(reply.prompt_token_ids) for reply in replies)
+
+    assert f"Tokens: {first} in prompts and 3 in answers." in str(batch("in.jsonl", limit=1))
+    summary = str(batch("in.jsonl"))
+    assert f"Tokens: {second} in prompts and 3 in answers." in summary
+    assert f"Tokens with earlier runs: {first + second} in prompts and 6 in answers." in summary
 
 
 def test_a_row_may_hold_a_conversation(batch, answer, tmp_path):
@@ -64,7 +86,7 @@ def test_bad_rows_name_their_cause_and_the_rest_go_on(batch, answer, tmp_path, h
         "prompt: the cell is empty": {"prompt": " "},
         "prompt: it must be text": {"prompt": [{"role": "user"}]},
         "prompt: the row has both 'prompt' and 'Prompt'": {"prompt": "Hi", "Prompt": "Ho"},
-        "prompt: the prompt has": {"prompt": "word " * 9000},
+        "prompt: this model's maximum context length": {"prompt": "word " * 9000},
         "image: cannot read \x1b[2Jgone.png: No such file": {"prompt": "Hi", "image": "\x1b[2Jgone.png"},
         "image: it must be a path or a URL, not 7": {"prompt": "Hi", "image": 7},
         f"image {gone}: ": {"prompt": "Hi", "image": gone},
@@ -88,7 +110,7 @@ def counted_tasks(count, taken):
     prompter = Prompter(["prompt"], None, None, Settings())
     for row in range(count):
         taken.append(row)
-        yield Task(row, prompter.question({"prompt": f"Row {row}"}))
+        yield Task(row, prompter.question(Row({"prompt": f"Row {row}"})))
 
 
 def test_two_engine_batches_are_in_flight_and_no_more(miniature_llm, tmp_path):

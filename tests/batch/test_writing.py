@@ -3,20 +3,19 @@ import datetime
 import decimal
 import json
 
-import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pydantic import BaseModel
 
-from mistral_serve import InvalidRequest
 from mistral_serve.entrypoints.batch.readers import BATCH_ROWS
 from tests.batch.files import column, read_csv, read_jsonl, write_jsonl, write_prompts
 
 ADDED = ["generated_text", "finish_reason", "error"]
 FORMULAS = ["=1+1", "+1+1", "-A1", "@SUM(A1)", "- a list", "-", "-1-1", "+44 20 7946", "-inf", "-1\n=2", "=1"]
+FORMULAS += [" =1+1", "\t=1+1", "\r@A1", "\xa0-A1"]
 HARMLESS = [
     "-3",
+    " -3",
     "+1.5e3",
     "-.5",
     "-1,234.5",
@@ -58,6 +57,22 @@ def test_csv_has_a_bom_if_the_input_had_one(batch, tmp_path, mark):
     (tmp_path / "in.csv").write_bytes(mark + b"id;prompt\n1;Hi\n")
     batch("in.csv", "out.csv")
     assert (tmp_path / "out.csv").read_bytes().startswith(mark + b"id,prompt,generated_text,")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_csv_from_excels_own_export_has_a_bom(batch, tmp_path, encoding):
+    (tmp_path / "in.csv").write_text("id;prompt\n1;Café\n", encoding=encoding)
+    batch("in.csv", "out.csv")
+    assert (tmp_path / "out.csv").read_bytes().startswith("\ufeffid,prompt,".encode())
+
+
+def test_jsonl_holds_no_number_that_json_lacks(batch, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "NaN", "a": NaN, "b": [{"c": NaN}, -Infinity, 1e999, 0.1]}')
+
+    batch("in.jsonl")
+
+    row = json.loads((tmp_path / "out.jsonl").read_text(), parse_constant=pytest.fail)
+    assert (row["prompt"], row["a"], row["b"]) == ("NaN", None, [{"c": None}, "-Infinity", "Infinity", 0.1])
 
 
 def test_json_values_come_through_each_format(batch, answer, tmp_path):
@@ -134,62 +149,3 @@ def test_a_table_with_no_rows_gives_one_with_no_rows(batch, tmp_path):
     batch("in.csv", "out.parquet")
     assert read_csv(tmp_path / "out.csv") == [["id", "prompt", *ADDED]]
     assert pq.read_table(tmp_path / "out.parquet").column_names == ["id", "prompt", *ADDED]
-
-
-RECEIPT = {
-    "type": "object",
-    "properties": {
-        "paid": {"type": "boolean"},
-        "total": {"type": "number", "enum": [3, 4]},
-        "items": {"type": "array", "items": {"enum": ["tea", "jam"]}, "minItems": 1, "maxItems": 2},
-    },
-    "required": ["paid", "total", "items"],
-    "additionalProperties": False,
-}
-
-
-@pytest.mark.parametrize("schema", [RECEIPT, {"$ref": "#/definitions/Receipt", "definitions": {"Receipt": RECEIPT}}])
-def test_a_schemas_fields_become_columns(batch, tmp_path, schema):
-    write_prompts(tmp_path / "in.jsonl", ["Hi", ""])
-
-    batch("in.jsonl", "out.parquet", json_schema=schema, max_tokens=150)
-
-    table = pq.read_table(tmp_path / "out.parquet")
-    good, bad = table.to_pylist()
-    value = json.loads(good["generated_text"])
-    jsonschema.validate(value, schema)
-    assert table.column_names == ["prompt", *ADDED, "paid", "total", "items"]
-    assert table.schema.types[-3:] == [pa.bool_(), pa.float64(), pa.list_(pa.string())]
-    assert [{name: row[name] for name in value} for row in (good, bad)] == [value, dict.fromkeys(value)]
-
-
-def test_json_that_was_cut_off_is_a_failed_row_with_typed_empty_fields(batch, tmp_path):
-    class Tree(BaseModel):  # as it refers to itself, Pydantic puts a $ref at the root
-        height: int | None
-        branches: list["Tree"]
-
-    write_prompts(tmp_path / "in.jsonl", ["Hi"])
-
-    summary = batch("in.jsonl", "out.parquet", json_schema=Tree.model_json_schema(), max_tokens=2)
-
-    table = pq.read_table(tmp_path / "out.parquet")
-    [row] = table.to_pylist()
-    assert (summary.failed, row["finish_reason"], row["height"]) == (1, "length", None)
-    assert "raise --max-tokens" in row["error"]
-    assert row["generated_text"].lstrip().startswith("{")
-    assert table.schema.field("height").type == pa.int64()
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"properties": {"Prompt": {}}}, "'Prompt' clashes with INPUT's column 'prompt'"),
-        ({"anyOf": [{"properties": {"error": {}}}]}, "'error' clashes with a column that OUTPUT adds"),
-        ({"properties": ["name"]}, "--json-schema: .*properties"),
-        ({"type": "array", "uniqueItems": True}, "--json-schema: .*uniqueItems"),
-    ],
-)
-def test_an_unfit_schema_is_refused(batch, tmp_path, schema, cause):
-    write_prompts(tmp_path / "in.jsonl", ["Hi"])
-    with pytest.raises(InvalidRequest, match=cause):
-        batch("in.jsonl", json_schema=schema)

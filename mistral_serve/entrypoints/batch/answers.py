@@ -1,21 +1,21 @@
 """From a question to its answer on an LLM: the same code in this process and in a Ray worker."""
 
 import asyncio
-import os
-import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mistral_serve.concurrency.many import for_each
+from mistral_serve.concurrency.many import for_each, in_order
 from mistral_serve.concurrency.places import Places
+from mistral_serve.entrypoints.batch.local_files import LocalFiles
 from mistral_serve.entrypoints.batch.prompts import Question
+from mistral_serve.entrypoints.formats.chat_replies import completion
+from mistral_serve.entrypoints.formats.chat_requests import read_request
 from mistral_serve.entrypoints.formats.flags import FLAGS
-from mistral_serve.errors import EngineError, InvalidRequest, MistralServeError
+from mistral_serve.errors import EngineError, FieldPath, InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.json_text import parse_json
-from mistral_serve.media.local_files import local_image_url
-from mistral_serve.schemas import ChatRequest, Message, Part, Reply
+from mistral_serve.schemas import ChatRequest, Reply
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,7 +29,12 @@ class Answer(NamedTuple):
     text: str | None = None
     finish_reason: str | None = None
     error: str | None = None
+    code: str | None = None  # OpenAI's, for the error
     tokens: int = 0
+    prompt_tokens: int = 0
+    reasoning: str | None = None
+    confidence: dict[FieldPath, float] | None = None
+    completion: Any = None  # the whole response, to a request in OpenAI's format
 
 
 class Task(NamedTuple):
@@ -49,28 +54,6 @@ class Work:
     options: dict[str, Any]  # fields of ChatRequest
     folder: Path  # absolute; the paths of images are relative to it
 
-    def with_images(self, question: Question) -> list[Message]:
-        """The messages, with each local file read into a data: URL."""
-        return [
-            message.model_copy(update={"content": [self._loaded(part) for part in message.content]})
-            for message in question.messages
-        ]
-
-    def _loaded(self, part: Part) -> Part:
-        if part.type != "image":
-            return part
-        try:
-            url = local_image_url(part.url, self.settings, self.folder)
-        except InvalidRequest:
-            # The table may come from Windows, with backslashes, and the files from macOS, which splits accents off.
-            path = part.url.replace("\\", "/")
-            names = (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-            found = [name for name in names if os.path.isfile(self.folder / name)]
-            if not found:
-                raise
-            url = local_image_url(found[0], self.settings, self.folder)
-        return part.model_copy(update={"url": url})
-
 
 class Answerer:
     """Safe to use from several threads, as a Ray worker does."""
@@ -78,6 +61,7 @@ class Answerer:
     def __init__(self, llm: "LLM", work: Work) -> None:
         self._llm = llm
         self._work = work
+        self._files = LocalFiles(work.folder, work.settings)
         self._loaders = Places(LOADERS)
 
     def answer_all(self, tasks: Iterable[Task], on_answer: OnAnswer) -> None:
@@ -88,27 +72,44 @@ class Answerer:
 
         asyncio.run(for_each(answer, tasks, self._llm.window))
 
-    async def _submit(self, question: Question) -> "Generation":
-        await self._loaders.take()
-        try:
-            messages = await asyncio.to_thread(self._work.with_images, question)
-            return await self._llm.submit_async(ChatRequest.parse({"messages": messages, **self._work.options}))
-        finally:
-            self._loaders.give_back()
-
     async def _answer(self, question: Question) -> Answer:
         try:
-            generation = await self._submit(question)
-            reply = await generation.result_async()
+            replies = await self._replies(question)
         except InvalidRequest as error:
-            return Answer(error=f"{_blame(error, question)}: {error.cause}")
+            return Answer(error=f"{_blame(error, question)}: {error.cause}", code=error.code)
         except Exception as error:  # whatever one row meets, the others go on
             if not self._llm.stats().alive:
                 raise EngineError(f"the engine has stopped ({error})") from error
-            return Answer(error=str(error) if isinstance(error, MistralServeError) else repr(error))
+            cause = str(error) if isinstance(error, MistralServeError) else repr(error)
+            return Answer(error=cause, code="engine_error")
 
-        problem = None if self._work.options.get("json_schema") is None else _json_problem(reply)
-        return Answer(reply.text, reply.finish_reason, problem, len(reply.token_ids))
+        reply = replies[0]
+        return Answer(
+            reply.text,
+            reply.finish_reason,
+            error=None if self._work.options.get("json_schema") is None else _json_problem(reply),
+            tokens=sum(len(reply.token_ids) for reply in replies),
+            prompt_tokens=len(reply.prompt_token_ids),
+            reasoning=reply.reasoning or None,
+            confidence=reply.confidence,
+            completion=None if question.body is None else completion(self._llm.model_name, replies),
+        )
+
+    async def _replies(self, question: Question) -> list[Reply]:
+        await self._loaders.take()
+        try:
+            generations = await self._submit(question)
+        finally:
+            self._loaders.give_back()
+        return await in_order(lambda generation: generation.result_async(), generations, len(generations))
+
+    async def _submit(self, question: Question) -> list["Generation"]:
+        messages = await asyncio.to_thread(self._files.for_model, question.messages)
+        if question.body is None:
+            return [await self._llm.submit_async(ChatRequest.parse({"messages": messages, **self._work.options}))]
+        request = read_request({"messages": messages, **question.body}, self._work.settings)
+        with errors_renamed(request.rename_error):
+            return await self._llm.submit_choices(request.chat, request.n)
 
 
 def _json_problem(reply: Reply) -> str | None:
@@ -127,6 +128,8 @@ def _blame(error: InvalidRequest, question: Question) -> str:
         case ("messages", int(index), "content", int(position)):
             part = question.messages[index].content[position]
             if part.type == "image":
-                return "image" if part.url.startswith("data:") else f"image {part.url:.200}"
+                return "image" if part.url.startswith("data:") else f"image {part.url.removeprefix('./'):.200}"
+    if question.body is not None:
+        return error.field
     name = error.path[0]
     return question.column if name == "messages" else FLAGS.get(name, error.field)

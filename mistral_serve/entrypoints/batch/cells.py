@@ -25,8 +25,12 @@ def cell(cells: Mapping[str, Any], name: str) -> Any:
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    is_nan = value != value  # pandas writes NaN for a missing cell, in a column of text too
-    return value is None or value == [] or is_nan
+    return value is None or value == [] or is_nan(value)
+
+
+def is_nan(value: Any) -> bool:
+    """pandas writes NaN for a missing cell, in a column of text too."""
+    return bool(value != value)
 
 
 def as_text(value: Any) -> str:
@@ -38,7 +42,16 @@ def as_text(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    return _encodable(json.dumps(value, ensure_ascii=False, default=_spelled))
+    try:
+        return _encodable(json.dumps(value, ensure_ascii=False, allow_nan=False, default=_spelled))
+    except ValueError:  # JSON has no word for these numbers, and most parsers refuse Python's
+        with_words = json.dumps(value, default=_spelled)
+        return as_json(json.loads(with_words, parse_constant=lambda word: None if word == "NaN" else word))
+
+
+def printable(text: str) -> str:
+    """For a cell or a file's name, whose control characters must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _spelled(value: Any) -> str:

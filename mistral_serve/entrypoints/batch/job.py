@@ -6,27 +6,26 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from mistral_serve.chat.grammar.json_schema import check_schema
+from mistral_serve.entrypoints.batch import openai_batch
 from mistral_serve.entrypoints.batch.answers import Answer, AnswerAll, Answerer, Task, Work
+from mistral_serve.entrypoints.batch.arguments import WRITERS, Job, check_output, open_input, shared_request
 from mistral_serve.entrypoints.batch.columns import AddedColumns
-from mistral_serve.entrypoints.batch.csv_reader import CsvTable
 from mistral_serve.entrypoints.batch.fingerprint import job_key, row_key
 from mistral_serve.entrypoints.batch.journal import Entry, Journal
 from mistral_serve.entrypoints.batch.ledger import Ledger
-from mistral_serve.entrypoints.batch.prompts import Prompter, wanted_columns
-from mistral_serve.entrypoints.batch.readers import ImageFolder, JsonLinesTable, ParquetTable, Table
+from mistral_serve.entrypoints.batch.local_files import LocalFiles
+from mistral_serve.entrypoints.batch.prompts import Prompter, Question
+from mistral_serve.entrypoints.batch.readers import Row, Table
 from mistral_serve.entrypoints.batch.summary import Summary
-from mistral_serve.entrypoints.batch.writers import WRITERS, Result
-from mistral_serve.entrypoints.formats.flags import FLAGS
-from mistral_serve.errors import EngineError, InvalidRequest, SetupError, errors_renamed
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.entrypoints.batch.writers import Result
+from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,16 +34,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Engines = Callable[[Work], AbstractContextManager[AnswerAll]]  # loads the model, here or on a cluster
-
-
-@dataclass(frozen=True)
-class Job:
-    input: Path
-    output: Path
-    prompt: str | None = None
-    system: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # fields of ChatRequest
-    limit: int | None = None
 
 
 @contextmanager
@@ -62,33 +51,34 @@ def run_on(job: Job, llm: "LLM") -> Summary:
 
 def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary:
     """All that can be checked is checked before `engines` loads a model, and with no row to do it loads none."""
-    request = _shared_request(job, settings)
-    added = AddedColumns(request.json_schema)
-    _check_output(job)
-    table = _open_input(job, settings)
-    added.require_no_clash(table.columns)
-    prompter = Prompter(table.columns, job.prompt, job.system, settings)
+    request = shared_request(job, settings)
+    check_output(job)
+    table = open_input(job, settings)
+    if job.prompt is None and openai_batch.holds_requests(table):
+        openai_batch.check_job(job)
+        question_of = openai_batch.RequestReader(job.system, job.options, settings).question
+        write_table = openai_batch.write_results
+        # Each request now has the job's options as its own.
+        job = replace(job, options={})
+        request = shared_request(job, settings)
+        added = AddedColumns([], None, confidence=False)
+    else:
+        added = AddedColumns(table.columns, request.json_schema, request.confidence)
+        question_of = Prompter(table.columns, job.prompt, job.system, settings).question
+        write_table = WRITERS[job.output.suffix.lower()]
     work = Work(settings, job.options, table.folder.absolute())
-    shared_key = job_key(settings, request)
+    shared_key = job_key(settings, request.model_copy(update={"confidence": False}))  # scoring changes no answer
 
     with _storage_errors(job), closing(Journal(job.output)) as journal, closing(Ledger()) as ledger:
-        for number, row in enumerate(islice(table.rows(), job.limit), start=1):
-            try:
-                if row.error:
-                    ledger.settle(number, Answer(error=row.error))
-                else:
-                    question = prompter.question(table.as_meant(row))
-                    ledger.ask(Task(number, question), row_key(shared_key, work.with_images(question)))
-            except InvalidRequest as error:
-                ledger.settle(number, Answer(error=str(error)))
-        reused = ledger.reuse(entry for entry in journal.entries() if entry.holds_for(request.max_tokens))
-        summary = Summary(job.output, reused)
+        _plan(ledger, table, job.limit, question_of, shared_key, work)
+        reused = ledger.reuse(entry for entry in journal.entries() if entry.holds_for(request))
+        summary = Summary(job.output, reused, table.left_out)
 
         if to_do := ledger.count_to_do():
             if reused:
                 log.info("Carrying on from %s: %s rows are done, and %s are to do.", journal.path, reused, to_do)
             elif any(journal.entries()):
-                log.info("The input, prompt, schema, settings or model changed, so no earlier answer is used.")
+                log.info("The input, options, settings or model changed, so no earlier answer is used.")
             with engines(work) as answer_all:
                 _collect(answer_all, to_do, ledger, journal, request.max_tokens, summary)
             if missing := ledger.count_to_do():
@@ -96,13 +86,31 @@ def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary
 
         def write(path: Path) -> None:
             table.require_unchanged()
-            write_table = WRITERS[job.output.suffix.lower()]
-            write_table(path, Result(table, added.types, lambda: map(added.cells, ledger.answers())))
+            write_table(path, Result(table, added, ledger.answers))
             table.require_unchanged()
 
+        if any(answer.reasoning for answer in ledger.answers()):
+            added.add_reasoning()
         journal.write_output(write)
         summary.count(ledger.answers())
     return summary
+
+
+def _plan(
+    ledger: Ledger, table: Table, limit: int | None, question_of: Callable[[Row], Question], shared_key: str, work: Work
+) -> None:
+    """Enter each row in the ledger: with its question and its key, or with the reason why it cannot be asked."""
+    files = LocalFiles(work.folder, work.settings)
+    for number, row in enumerate(islice(table.rows(), limit), start=1):
+        if row.error:
+            ledger.settle(number, Answer(error=row.error))
+            continue
+        try:
+            question = question_of(table.as_meant(row))
+            key = row_key(shared_key + openai_batch.options_as_text(question), files.for_key(question.messages))
+            ledger.ask(Task(number, question), key)
+        except InvalidRequest as error:
+            ledger.settle(number, Answer(error=str(error), code=error.code))
 
 
 def _collect(
@@ -125,55 +133,14 @@ def _collect(
             if not ledger.settle(row, answer):
                 return  # a worker that dies has its rows sent again
             if not answer.error:
-                entry = {"generated_text": answer.text, "finish_reason": answer.finish_reason, "tokens": answer.tokens}
-                journal.record(
-                    Entry.model_validate({"row": row, "key": ledger.key(row), "max_tokens": max_tokens, **entry})
-                )
+                journal.record(Entry.of(answer, row, ledger.key(row), max_tokens))
             summary.asked += 1
             summary.tokens += answer.tokens
+            summary.prompt_tokens += answer.prompt_tokens
             progress.update()
 
         answer_all(ledger.to_do(), keep)
     summary.seconds = time.monotonic() - started
-
-
-def _shared_request(job: Job, settings: Settings) -> ChatRequest:
-    """The options alone, so that a wrong one stops the job here and not in each row."""
-    if job.limit is not None and job.limit < 1:
-        raise InvalidRequest("--limit", "it must be 1 or more")
-    with errors_renamed(lambda error: error.at(FLAGS.get(error.path[0], error.field))):
-        request = ChatRequest.parse({"messages": [{"role": "user"}], **job.options})
-        if request.json_schema is not None:
-            check_schema(request.json_schema, "json_schema", settings.max_json_depth)
-    return request
-
-
-def _check_output(job: Job) -> None:
-    if job.output.suffix.lower() not in WRITERS:
-        raise InvalidRequest("OUTPUT", f"the name must end in .jsonl, .csv or .parquet, and it is {job.output}")
-    if not job.output.parent.is_dir():
-        raise InvalidRequest("OUTPUT", f"there is no folder {job.output.parent}")
-    if job.output.exists() and not job.output.is_file():
-        raise InvalidRequest("OUTPUT", f"{job.output} is not a file")
-    if job.output.exists() and job.input.exists() and job.output.samefile(job.input):
-        raise InvalidRequest("OUTPUT", "it is the same file as INPUT; choose another name")
-
-
-def _open_input(job: Job, settings: Settings) -> Table:
-    path, suffix = job.input, job.input.suffix.lower()
-    if path.is_dir():
-        if job.prompt is None:
-            raise InvalidRequest("--prompt", 'a folder of images needs one, such as --prompt "Describe the image"')
-        return ImageFolder(path)
-    if not path.is_file():
-        raise InvalidRequest("INPUT", f"there is no file or folder {path}")
-    if suffix in (".csv", ".tsv"):
-        return CsvTable(path, wanted_columns(job.prompt))
-    if suffix in (".jsonl", ".ndjson"):
-        return JsonLinesTable(path, settings.max_json_depth)
-    if suffix == ".parquet":
-        return ParquetTable(path)
-    raise InvalidRequest("INPUT", f"{path} must be a .jsonl, .csv or .parquet file, or a folder of images")
 
 
 @contextmanager

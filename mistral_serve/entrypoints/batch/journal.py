@@ -11,7 +11,9 @@ from typing import Any, Literal, TypeVar
 from filelock import lock_descriptor
 from pydantic import BaseModel, ValidationError
 
-from mistral_serve.errors import InvalidRequest
+from mistral_serve.entrypoints.batch.answers import Answer
+from mistral_serve.errors import FieldPath, InvalidRequest
+from mistral_serve.schemas import ChatRequest
 
 FORMAT_VERSION = 1
 _HEADER = json.dumps({"format": "mistral-serve batch journal", "version": FORMAT_VERSION}).encode() + b"\n"
@@ -26,12 +28,46 @@ class Entry(BaseModel):
     finish_reason: str
     tokens: int
     max_tokens: int | None
+    # A line may lack these, and a release that does not know them passes over them.
+    prompt_tokens: int = 0
+    reasoning: str | None = None
+    confidence: list[tuple[FieldPath, float]] | None = None
+    completion: Any = None
 
-    def holds_for(self, max_tokens: int | None) -> bool:
+    @classmethod
+    def of(cls, answer: Answer, row: int, key: str, max_tokens: int | None) -> "Entry":
+        return cls(
+            row=row,
+            key=key,
+            generated_text=answer.text or "",
+            finish_reason=answer.finish_reason or "",
+            tokens=answer.tokens,
+            max_tokens=max_tokens,
+            prompt_tokens=answer.prompt_tokens,
+            reasoning=answer.reasoning,
+            confidence=None if answer.confidence is None else list(answer.confidence.items()),
+            completion=answer.completion,
+        )
+
+    @property
+    def answer(self) -> Answer:
+        return Answer(
+            self.generated_text,
+            self.finish_reason,
+            tokens=self.tokens,
+            prompt_tokens=self.prompt_tokens,
+            reasoning=self.reasoning,
+            confidence=None if self.confidence is None else dict(self.confidence),
+            completion=self.completion,
+        )
+
+    def holds_for(self, request: ChatRequest) -> bool:
         """An answer that ended by itself stands under any limit that it fits, so raising the limit redoes little."""
+        if request.confidence and self.confidence is None:
+            return False
         if self.finish_reason == "length":
-            return max_tokens == self.max_tokens
-        return max_tokens is None or self.tokens <= max_tokens
+            return request.max_tokens == self.max_tokens
+        return request.max_tokens is None or self.tokens <= request.max_tokens
 
 
 class _Header(BaseModel):
@@ -46,12 +82,16 @@ class _Written(BaseModel):
 _Line = TypeVar("_Line", Entry, _Written)
 
 
+def journal_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.journal")
+
+
 class Journal:
     """Lines are only ever added, each with one write, so a kill can tear the last line and no other."""
 
     def __init__(self, output: Path) -> None:
         self.output = output
-        self.path = output.with_name(f"{output.name}.journal")
+        self.path = journal_of(output)
         with contextlib.ExitStack() as stack:
             self._file = stack.enter_context(self.path.open("a+b"))
             self._lock()
@@ -64,7 +104,7 @@ class Journal:
         return self._read(Entry)
 
     def record(self, entry: Entry) -> None:
-        self._append(entry.model_dump())
+        self._append(entry.model_dump(exclude_defaults=True))
 
     def write_output(self, write: Callable[[Path], None]) -> None:
         """Have `write` fill a file that then takes OUTPUT's place at once, so that none sees half an OUTPUT."""

@@ -12,10 +12,10 @@ from mistral_serve.entrypoints.batch.answers import Answer, Task
 from mistral_serve.entrypoints.batch.journal import Entry
 
 _TABLES = """
-CREATE TABLE saved (key, row, text, finish_reason);  -- from the journal, and not yet claimed by a row
+CREATE TABLE saved (key, row, answer);  -- from the journal, and not yet claimed by a row
 CREATE INDEX saved_by_key ON saved (key, row);
 CREATE TABLE asked (row INTEGER PRIMARY KEY, key, question);
-CREATE TABLE answered (row INTEGER PRIMARY KEY, text, finish_reason, error);
+CREATE TABLE answered (row INTEGER PRIMARY KEY, answer);
 """
 _TO_DO = "FROM asked WHERE NOT EXISTS (SELECT 1 FROM answered WHERE answered.row = asked.row)"
 
@@ -33,23 +33,22 @@ class Ledger:
 
     def settle(self, row: int, answer: Answer) -> bool:
         """Keep a row's first answer, and say whether this was it."""
-        error = answer.error and answer.error.encode(errors="backslashreplace").decode()  # it may quote a file's name
-        values = (row, answer.text, answer.finish_reason, error)
-        return self._db.execute("INSERT OR IGNORE INTO answered VALUES (?, ?, ?, ?)", values).rowcount == 1
+        values = (row, pickle.dumps(answer))
+        return self._db.execute("INSERT OR IGNORE INTO answered VALUES (?, ?)", values).rowcount == 1
 
     def reuse(self, entries: Iterable[Entry]) -> int:
         """Give saved answers to the rows that ask the same, each to one row, and count them."""
-        saved = ((entry.key, entry.row, entry.generated_text, entry.finish_reason) for entry in entries)
-        self._db.executemany("INSERT INTO saved VALUES (?, ?, ?, ?)", saved)
+        saved = ((entry.key, entry.row, pickle.dumps(entry.answer)) for entry in entries)
+        self._db.executemany("INSERT INTO saved VALUES (?, ?, ?)", saved)
         reused = 0
         # First the rows that are where they were, so that rows which ask the same keep their own samples. Then those
         # that have moved: deleting one bad row must not cost the answers below it.
         for place in ("row = :row", "row != :row"):
-            query = f"SELECT rowid, text, finish_reason FROM saved WHERE key = :key AND {place} ORDER BY row LIMIT 1"
+            query = f"SELECT rowid, answer FROM saved WHERE key = :key AND {place} ORDER BY row LIMIT 1"
             for row, key in self._db.execute(f"SELECT row, key {_TO_DO} ORDER BY row"):
                 if found := self._db.execute(query, {"key": key, "row": row}).fetchone():
                     self._db.execute("DELETE FROM saved WHERE rowid = ?", found[:1])
-                    reused += self.settle(row, Answer(*found[1:]))
+                    reused += self.settle(row, pickle.loads(found[1]))
         return reused
 
     def key(self, row: int) -> str:
@@ -63,5 +62,5 @@ class Ledger:
         return int(self._db.execute(f"SELECT count(*) {_TO_DO}").fetchone()[0])
 
     def answers(self) -> Iterator[Answer]:
-        rows = self._db.execute("SELECT text, finish_reason, error FROM answered ORDER BY row")
-        return (Answer(*values) for values in rows)
+        rows = self._db.execute("SELECT answer FROM answered ORDER BY row")
+        return (pickle.loads(answer) for (answer,) in rows)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mistral_serve.entrypoints.batch.cells import as_text, cell, fold, is_blank
+from mistral_serve.entrypoints.batch.readers import Row
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json
 from mistral_serve.schemas import ChatRequest, Message, Part, last_user_turn
@@ -22,6 +23,11 @@ _PLACEHOLDER = re.compile(r"\{(?!\s*\})([^{}\n]+)\}")
 class Question:
     messages: list[Message]  # an image's `url` may still be a path
     column: str  # the one that an error should blame: `prompt` or `messages`
+    body: dict[str, Any] | None = None  # the rest of a request in OpenAI's format, where the row is one
+
+
+def system_turn(text: str | None) -> list[Message]:
+    return [Message.model_validate({"role": "system", "content": text})] if text else []
 
 
 def wanted_columns(template: str | None) -> set[str]:
@@ -35,7 +41,7 @@ class Prompter:
     def __init__(self, columns: list[str], template: str | None, system: str | None, settings: Settings) -> None:
         self._template = template
         self._settings = settings
-        self._system = [Message.model_validate({"role": "system", "content": system})] if system else []
+        self._system = system_turn(system)
         self._columns = {fold(name) for name in columns}
         listed = ", ".join(repr(name[:40]) for name in columns[:20])
         if template is None:
@@ -54,8 +60,9 @@ class Prompter:
         if not self._columns & wanted_columns(template):
             log.warning("--prompt names no column and there is no image, so every row asks the same question.")
 
-    def question(self, cells: Mapping[str, Any]) -> Question:
-        images = _images(cell(cells, "image"))
+    def question(self, row: Row) -> Question:
+        cells = row.cells
+        images = [row.file] if row.file else _images(cell(cells, "image"))
         if self._template is not None:
             return self._one_turn(self._fill(self._template, cells, may_be_blank=bool(images)), images)
         messages = cell(cells, "messages")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mistral_serve.entrypoints.batch.answers import Answer
+from mistral_serve.entrypoints.batch.cells import printable
 
 ERRORS_SHOWN = 5
 
@@ -13,10 +14,15 @@ ERRORS_SHOWN = 5
 class Summary:
     output: Path
     reused: int  # rows whose answers came from the journal
+    left_out: int = 0  # of a folder's entries
     asked: int = 0  # rows that this run gave to the model
-    tokens: int = 0
+    tokens: int = 0  # of their answers
+    prompt_tokens: int = 0
     seconds: float = 0
     rows: int = 0
+    all_tokens: int = 0  # with those of earlier runs
+    all_prompt_tokens: int = 0
+    uncounted: int = 0  # answers whose journal line does not give the prompt's length
     failed: int = 0
     cut_short: int = 0
     first_errors: list[str] = field(default_factory=list)
@@ -24,6 +30,9 @@ class Summary:
     def count(self, answers: Iterable[Answer]) -> None:
         for answer in answers:
             self.rows += 1
+            self.all_tokens += answer.tokens
+            self.all_prompt_tokens += answer.prompt_tokens
+            self.uncounted += not answer.error and not answer.prompt_tokens
             if answer.error:
                 self.failed += 1
                 if self.failed <= ERRORS_SHOWN:
@@ -37,15 +46,22 @@ class Summary:
             f"Wrote {self.rows:,} {'row' if self.rows == 1 else 'rows'} to {self.output}: "
             f"{new:,} answered, {self.reused:,} kept from earlier runs, {self.failed:,} failed."
         ]
+        if self.left_out:
+            lines.append(f"Left out {self.left_out:,} of the folder's entries, which are named above.")
         if self.asked:
             lines.append(
                 f"That took {self.seconds:,.1f} s: {self.asked / self.seconds:,.2f} rows/s, "
                 f"{self.tokens / self.seconds:,.1f} tokens/s."
             )
+            lines.append(f"Tokens: {self.prompt_tokens:,} in prompts and {self.tokens:,} in answers.")
+        if self.reused:
+            lines.append(
+                f"Tokens with earlier runs: {'at least ' if self.uncounted else ''}{self.all_prompt_tokens:,} in "
+                f"prompts and {self.all_tokens:,} in answers."
+            )
         if self.cut_short:
             lines.append(f"The token limit cut {self.cut_short:,} of the answers short; their finish_reason is length.")
         if self.failed:
-            lines.append("The column `error` has each cause, and the same command tries only the failed rows again.")
-            # An error may quote a cell, whose control characters must not steer the terminal.
-            lines += ["  " + "".join(c if c.isprintable() else " " for c in error) for error in self.first_errors]
+            lines.append("OUTPUT has each cause under `error`, and the same command tries only the failed rows again.")
+            lines += ["  " + printable(error) for error in self.first_errors]
         return "\n".join(lines)

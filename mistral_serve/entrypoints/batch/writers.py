@@ -1,6 +1,5 @@
 """OUTPUT: the input's rows, each with the cells that the job adds."""
 
-import codecs
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mistral_serve.entrypoints.batch.answers import Answer
 from mistral_serve.entrypoints.batch.cells import as_json, as_text
-from mistral_serve.entrypoints.batch.csv_reader import NO_SEPARATOR, CsvTable
+from mistral_serve.entrypoints.batch.columns import AddedColumns, Cells
+from mistral_serve.entrypoints.batch.csv_reader import NO_SEPARATOR
 from mistral_serve.entrypoints.batch.readers import BATCH_ROWS, ParquetTable, Table
 
-Cells = dict[str, Any]
 # A signed number as spreadsheets read it in one country or another: -3, +1.5e3, -1,234.5, -1.234,5, -5%.
 _NUMBER = re.compile(r"[+-]((\d+|\d{1,3}([.,\xa0\u202f]\d{3})+)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?", re.ASCII)
 _ARROW_TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
@@ -25,31 +25,38 @@ _ARROW_TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float
 @dataclass(frozen=True)
 class Result:
     table: Table
-    added_columns: dict[str, str | None]  # each with its JSON Schema type, where that is known
-    added_cells: Callable[[], Iterator[Cells]]  # row by row; with --limit, it ends before the table does
+    added: AddedColumns
+    answers: Callable[[], Iterator[Answer]]  # row by row; with --limit, they end before the table does
 
     @property
     def columns(self) -> list[str]:
-        return [*self.table.columns, *self.added_columns]
+        return [*self.table.columns, *self.added.columns]
+
+    @property
+    def headers(self) -> list[str]:
+        return [*self.table.headers, *self.added.columns]
+
+    def added_cells(self) -> Iterator[Cells]:
+        return map(self.added.cells, self.answers())
 
     def rows(self) -> Iterator[Cells]:
         return (row.cells | added for added, row in zip(self.added_cells(), self.table.rows(), strict=False))
 
 
 def write_jsonl(path: Path, result: Result) -> None:
+    write_lines(path, result.rows())
+
+
+def write_lines(path: Path, rows: Iterable[Cells]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(as_json(row) + "\n" for row in result.rows())
+        file.writelines(as_json(row) + "\n" for row in rows)
 
 
 def write_csv(path: Path, result: Result) -> None:
-    encoding = "utf-8"
-    if isinstance(result.table, CsvTable):
-        with result.table.path.open("rb") as source:
-            if source.read(3) == codecs.BOM_UTF8:
-                encoding = "utf-8-sig"  # it came from Excel, which without the mark shows é as Ã©
+    encoding = "utf-8-sig" if result.table.is_for_excel else "utf-8"  # without the mark, Excel shows é as Ã©
     with path.open("w", encoding=encoding, newline="") as file:
         writer = csv.writer(file, escapechar=NO_SEPARATOR)  # with none, Python 3.10 refuses to write a NUL
-        writer.writerow(map(_inert, [*result.table.headers, *result.added_columns]))
+        writer.writerow(map(_inert, result.headers))
         columns = result.columns
         writer.writerows([_inert(row.get(name)) for name in columns] for row in result.rows())
 
@@ -57,7 +64,8 @@ def write_csv(path: Path, result: Result) -> None:
 def _inert(value: Any) -> str:
     """Text that a spreadsheet will show, and not run."""
     text = as_text(value)
-    return "'" + text if text.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
+    bare = text.lstrip()  # an import may trim a cell before it looks for a formula
+    return "'" + text if bare.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(bare) else text
 
 
 def write_parquet(path: Path, result: Result) -> None:
@@ -65,7 +73,8 @@ def write_parquet(path: Path, result: Result) -> None:
     # A Parquet file's own columns are copied as they are, since Python's values have fewer types than Arrow's.
     source = table if isinstance(table, ParquetTable) else None
     rows = result.added_cells if source else result.rows
-    declared = result.added_columns if source else dict.fromkeys(table.columns) | result.added_columns
+    added = {name: column.type for name, column in result.added.columns.items()}
+    declared = added if source else dict.fromkeys(table.columns) | added
     types = _arrow_types(declared, rows)
     schema = source.schema if source else pa.schema([])
     for name, kind in types.items():
@@ -120,6 +129,3 @@ def _arrow_types(declared: dict[str, str | None], rows: Callable[[], Iterator[Ce
             except unfit:
                 types[name] = pa.string()
     return {name: pa.string() if kind == pa.null() else kind for name, kind in types.items()}
-
-
-WRITERS = {".jsonl": write_jsonl, ".csv": write_csv, ".parquet": write_parquet}

@@ -1,4 +1,4 @@
-"""`mistral-serve batch`: from a table or a folder of images to a table."""
+"""`mistral-serve batch`: from a table or a folder of documents to a table."""
 
 import argparse
 import sys
@@ -15,19 +15,25 @@ from mistral_serve.settings import GENERATION
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "batch",
-        help="answer each row of a table, or each image in a folder",
-        description="Answer each row of a table, or each image in a folder. After a kill or failed rows, run the same "
-        "command again: it does only what is missing.",
+        help="answer each row of a table, or each PDF or image in a folder",
+        description="Answer each row of a table, or each PDF or image in a folder. After a kill or failed rows, run "
+        "the same command again: it does only what is missing.",
     )
     parser.add_argument(
         "input",
         type=Path,
         metavar="INPUT",
-        help="a .jsonl, .csv or .parquet file with the columns `prompt` and maybe `image`, or `messages`; or a folder",
+        help="a folder; a .xlsx, .csv, .txt, .jsonl or .parquet table with the columns `prompt` and maybe `image`, or "
+        "`messages`; or a .jsonl file in OpenAI's Batch format",
     )
-    parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .jsonl, .csv or .parquet file")
+    parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .xlsx, .csv, .jsonl or .parquet file")
     parser.add_argument("--prompt", metavar="TEXT", help="one prompt for all rows; {name} is filled from that column")
     options.add_request_options(parser)
+    parser.add_argument("--confidence", action="store_true", help="with --json-schema, add how sure each value is")
+    parser.add_argument("--per-page", action="store_true", help="in a folder, a row for each page of a PDF or TIFF")
+    parser.add_argument("--recursive", action="store_true", help="in a folder, read its subfolders too")
+    parser.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns to read)")
+    parser.add_argument("--encoding", metavar="NAME", help="of a text INPUT (default: UTF-8, UTF-16 or cp1252)")
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N rows")
     parser.add_argument("--ray", action="store_true", help="run on Ray: a local one, or the cluster at RAY_ADDRESS")
     parser.add_argument("--workers", type=int, metavar="N", help="with --ray, how many engines (default: one per GPU)")
@@ -42,8 +48,18 @@ def run(args: argparse.Namespace) -> int:
     if args.workers is not None and (args.workers < 1 or not args.ray):
         raise InvalidRequest("--workers", "it must be 1 or more, and goes with --ray")
     settings = options.read_settings(args)
-    request_options = options.read_request_options(args, settings)
-    job = batch.Job(args.input, args.output, args.prompt, args.system, request_options, args.limit)
+    job = batch.Job(
+        args.input,
+        args.output,
+        prompt=args.prompt,
+        system=args.system,
+        options=options.read_request_options(args, settings) | {"confidence": args.confidence},
+        limit=args.limit,
+        recursive=args.recursive,
+        per_page=args.per_page,
+        sheet=args.sheet,
+        encoding=args.encoding,
+    )
     try:
         if args.ray:
             options.require_extra("ray")

@@ -1,0 +1,65 @@
+"""Which row of a CSV or a sheet is its header, when people put a title above it."""
+
+from collections import Counter
+from collections.abc import Set
+from typing import NamedTuple
+
+from mistral_serve.entrypoints.batch.cells import fold
+from mistral_serve.errors import InvalidRequest
+
+HEADER_WITHIN = 50  # rows from the top, not counting empty ones
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def names(self, wanted: Set[str]) -> set[str]:
+        return {name for cell in self.cells if (name := fold(cell).strip('"')) in wanted}
+
+
+Samples = dict[str, list[Record]]  # a table's first rows, as each possible separator splits them
+
+
+def find_header(samples: Samples, wanted: Set[str]) -> tuple[str, Record]:
+    """The separator and the header. `wanted` has the folded names that mark it."""
+    return _by_name(samples, wanted) or _by_shape(samples)
+
+
+def column_names(headers: list[str], wanted: Set[str]) -> list[str]:
+    """A name of its own for each column, since headers may be empty or doubled."""
+    columns: list[str] = []
+    for number, name in enumerate(headers, start=1):
+        if fold(name) in wanted and fold(name) in map(fold, columns):
+            raise InvalidRequest("INPUT", f"it has two columns named {name!r}; rename one")
+        columns.append(f"{name} (column {number})".lstrip() if name in columns else name)
+    return columns
+
+
+def _by_name(samples: Samples, wanted: Set[str]) -> tuple[str, Record] | None:
+    """The first row that names a wanted column. csv.Sniffer is no help, as prose is full of commas."""
+    naming = [(mark, record) for mark, records in samples.items() for record in records if record.names(wanted)]
+    naming.sort(key=lambda found: (found[1].line, -len(found[1].cells)))
+    if not naming:
+        return None
+    mark, first = naming[0]
+    if first.filled == 1:  # it may be a title, such as `Reviews` above `id,reviews`
+        following = next((record.line for record in samples[mark] if record.line > first.line), None)
+        return next((found for found in naming if found[1].line == following and found[1].filled > 1), naming[0])
+    return naming[0]
+
+
+def _by_shape(samples: Samples) -> tuple[str, Record]:
+    """With no name to go by: the separator that gives the widest usual row, and the first row that is no title."""
+    widths = {
+        mark: Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
+        for mark, records in samples.items()
+        if records
+    }
+    mark = max(widths, key=lambda mark: widths[mark])
+    full = (record for record in samples[mark] if len(record.cells) == widths[mark] and record.filled > 1)
+    return mark, next(full, samples[mark][0])

@@ -1,0 +1,98 @@
+"""OpenAI's Batch format: a whole chat request on each line of INPUT, and a result line for each in OUTPUT."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from mistral_serve.entrypoints.batch.answers import Answer
+from mistral_serve.entrypoints.batch.arguments import Job
+from mistral_serve.entrypoints.batch.cells import as_json, as_text, cell, fold, is_blank
+from mistral_serve.entrypoints.batch.jsonl_reader import JsonLinesTable
+from mistral_serve.entrypoints.batch.prompts import Question, system_turn
+from mistral_serve.entrypoints.batch.readers import Row, Table
+from mistral_serve.entrypoints.batch.writers import Result, write_lines
+from mistral_serve.entrypoints.formats.chat_requests import read_request
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.json_text import parse_json
+from mistral_serve.settings import Settings
+
+ROUTE = "/v1/chat/completions"
+
+
+def holds_requests(table: Table) -> bool:
+    names = set(map(fold, table.columns))
+    return isinstance(table, JsonLinesTable) and {"custom_id", "body"} <= names and not {"prompt", "messages"} & names
+
+
+def check_job(job: Job) -> None:
+    if job.output.suffix.lower() != ".jsonl":
+        raise InvalidRequest("OUTPUT", "INPUT is in OpenAI's Batch format, so the results go to a .jsonl file")
+    if job.options.get("confidence"):
+        raise InvalidRequest("--confidence", "the result lines of OpenAI's Batch format have no place for it")
+
+
+class RequestReader:
+    """The job's `options` count where a request leaves them out."""
+
+    def __init__(self, system: str | None, options: dict[str, Any], settings: Settings) -> None:
+        self._system = system_turn(system)
+        self._options = _given(options)
+        self._settings = settings
+        self._ids: set[str] = set()
+
+    def question(self, row: Row) -> Question:
+        self._require_new_id(cell(row.cells, "custom_id"))
+        url = cell(row.cells, "url")
+        if not is_blank(url) and not as_text(url).strip().rstrip("/").endswith(ROUTE.removeprefix("/v1")):
+            raise InvalidRequest("url", f"a batch job serves only {ROUTE}, not {as_text(url):.60}")
+        body = cell(row.cells, "body")
+        if isinstance(body, str):
+            body = parse_json(body, "body", self._settings.max_json_depth)
+        if not isinstance(body, dict):
+            raise InvalidRequest("body", "it must be a chat request, as a JSON object")
+
+        defaults = dict(self._options)
+        if body.get("response_format"):
+            defaults.pop("json_schema", None)
+        body = defaults | _given(body)
+        messages = read_request(body, self._settings).messages
+        del body["messages"]
+        return Question([*self._system, *messages], "messages", body)
+
+    def _require_new_id(self, custom_id: Any) -> None:
+        if is_blank(custom_id):
+            raise InvalidRequest("custom_id", "the line has none")
+        if as_text(custom_id) in self._ids:
+            raise InvalidRequest("custom_id", f"an earlier line has {as_text(custom_id):.100} too")
+        self._ids.add(as_text(custom_id))
+
+
+def options_as_text(question: Question) -> str:
+    """For a row's key: the request's own options, without those that change no answer."""
+    labels = ("model", "user", "metadata", "store", "stream", "stream_options")
+    if question.body is None:
+        return ""
+    return json.dumps(sorted((name, value) for name, value in question.body.items() if name not in labels))
+
+
+def write_results(path: Path, result: Result) -> None:
+    pairs = zip(result.answers(), result.table.rows(), strict=False)
+    write_lines(path, (_result_line(row, answer) for answer, row in pairs))
+
+
+def _result_line(row: Row, answer: Answer) -> dict[str, Any]:
+    # Programs look for a failure in `error` or in the status, so both tell of it.
+    status, body, error = 200, answer.completion, None
+    if answer.error:
+        status, kind = (500, "server_error") if answer.code == "engine_error" else (400, "invalid_request_error")
+        body = {"error": {"message": answer.error, "type": kind, "param": None, "code": answer.code}}
+        error = {"code": answer.code or kind, "message": answer.error}
+    custom_id = next((value for name, value in row.cells.items() if fold(name) == "custom_id"), None)
+    line_id = uuid.uuid5(uuid.NAMESPACE_OID, as_json([custom_id, body])).hex  # so that a rerun writes the same file
+    response = {"status_code": status, "request_id": f"req_{line_id}", "body": body}
+    return {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": response, "error": error}
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
