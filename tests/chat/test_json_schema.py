@@ -103,6 +103,10 @@ def test_no_control_token_or_spare_row_may_stand_in_a_string(codec, grammars):
     assert not mask[len(codec.vocabulary.tokens) :].any()
 
 
+NUMBER, NULL = {"type": "number"}, {"type": "null"}
+LOOK_AHEAD = matching("^(?!x).$")
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+UUID = "123e4567-e89b-{}2d3-a456-426614174000"
 OPEN = record(a=whole(0, 9)) | {"additionalProperties": True}
 BETWEEN = {"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 2}
 
@@ -132,6 +136,22 @@ BETWEEN = {"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 2}
         (matching(r'^"[^"]+"$'), r'"\"a\\\n\""', r'"\"a\"b\""'),
         (matching(r"^\[[^-\\/]+\]$"), r'"[a\"é]"', r'"[a\\]"'),
         (matching(r"^[\x00-\x1f][\w.-]+$"), r'"\ta.b-c"', r'"\"a"'),
+        (NUMBER | {"multipleOf": 0.01}, "19.99", "19.999"),
+        (NUMBER | {"multipleOf": 0.05, "minimum": 0}, "1.15", "1.16"),
+        (text(2.0, minLength=1.0), '"ab"', '"abc"'),
+        (several(BOOLEAN, 1.0, 1.0), "[true]", "[]"),
+        (matching(r"^[a-z ()[\]]+$"), '"a [b]"', '"a {b}"'),
+        (matching(r"^[a&&b~~]\<\>\Z"), '"&<>"', '"c<>"'),
+        (matching(DECIMAL), '"-12.50"', '"-"'),
+        (matching(r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"), '"a.b@c.de"', '"a..b@c.de"'),
+        (formatted("uuid4"), f'"{UUID.format(4)}"', f'"{UUID.format(1)}"'),
+        ({"type": "object", "propertyNames": among("a.b", "c")}, '{"c": 1, "a.b": 2}', '{"a-b": 1}'),
+        ({"type": "object", "propertyNames": matching("^[A-Z[]+$")}, '{"A[": 1}', '{"a": 1}'),
+        ({"propertyNames": {"$ref": "#/$defs/Key"}, "$defs": {"Key": among("a")}}, '{"a": 1}', '{"b": 1}'),
+        ({"anyOf": [LOOK_AHEAD, NUMBER, NULL]}, "1.5", '"x"'),
+        ({"anyOf": [{"not": {}}, among("a")]}, '"a"', '"b"'),
+        ({"anyOf": [record(a={"$ref": "#/$defs/A"}), BOOLEAN], "$defs": {"A": LOOK_AHEAD}}, "true", '{"a": "x"}'),
+        ({"anyOf": [{"anyOf": [LOOK_AHEAD, NULL]}, record(a={"anyOf": [LOOK_AHEAD, BOOLEAN]})]}, '{"a": true}', '"x"'),
         (formatted("time"), '"23:59:59Z"', '"23:59:60Z"'),
         (whole(0, 2**63 - 1), "9007199254740991", "9223372036854775808"),
         ({"type": "array", "uniqueItems": False, "x-guidance": {"whitespace_flexible": True}}, "[1, 1]", "[1,  1]"),
@@ -158,6 +178,8 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         ({"oneOf": [record(a=BOOLEAN), record(b=BOOLEAN)]}, "oneOf"),
         (matching("^(?=a).*$"), "pattern"),
         (matching("("), "pattern"),
+        ({"anyOf": [LOOK_AHEAD, NULL]}, "pattern"),
+        (record(a={"anyOf": [LOOK_AHEAD, BOOLEAN]}, b=LOOK_AHEAD, optional=["b"]), "pattern"),
         (matching("[" * 400_000), "pattern"),
         (matching(r"^a\x01$"), "pattern"),
         (formatted("regex"), "format"),
@@ -186,6 +208,45 @@ def test_what_cannot_be_enforced_is_refused_by_its_keyword(miniature_llm, schema
     assert refusal.value.field == "json_schema"
     assert keyword in refusal.value.cause
     assert "%json" not in refusal.value.cause
+
+
+def writable(codec, grammars, schema, reply):
+    """How much of a reply passes the masks, a character at a time."""
+    constraint = constraint_for(codec, grammars, request(json_schema=schema))
+    for length, character in enumerate(reply):
+        [token_id] = codec.vocabulary.encode(character)
+        if not allowed(codec, constraint)[token_id]:
+            return reply[:length]
+        constraint.advance(token_id)
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply", "kept"),
+    [
+        (NUMBER, "1" + "0" * 30, 20),
+        (NUMBER | {"minimum": 0}, "0." + "0" * 30, 21),
+        (NUMBER, "1e" + "9" * 30, 5),
+        ({"type": "integer"}, "-" + "9" * 30, 21),
+        ({}, "[" + "1" * 30, 21),
+        (NUMBER, "-6.0221407600000001e-123", None),
+        ({}, f"[{2**64 - 1},{2**64 - 1}]", None),
+        ({"type": "string"}, '"' + "1" * 30 + '"', None),
+        (matching(r"^\d{30}$"), '"' + "1" * 30 + '"', None),
+    ],
+)
+def test_a_numbers_digits_end_and_a_strings_do_not(codecs, grammars, schema, reply, kept):
+    assert writable(codecs["miniature"], grammars, schema, reply) == reply[:kept]
+
+
+def test_a_model_that_wants_only_zeros_still_finishes_its_number(miniature_llm):
+    zero, point = miniature_llm._codec.vocabulary.encode("0.")
+    options = {"json_schema": record(total=NUMBER), "logit_bias": {zero: 100, point: 90}, "max_tokens": 80}
+
+    reply = miniature_llm.chat([user("Hi")], temperature=0, **options)
+
+    assert (reply.finish_reason, json.loads(reply.text)) == ("stop", {"total": 0})
+    assert reply.text.count("0") >= 20
 
 
 def test_nothing_is_fetched(codecs):

@@ -9,9 +9,11 @@ from mistral_serve.errors import InvalidRequest
 from tests.chat.realistic import BOOLEAN, SCHEMAS, among, record
 from tests.chat.support import (
     accepts,
+    allowed,
     assistant,
     call,
     calls_in,
+    constraint_for,
     encode,
     read,
     request,
@@ -65,6 +67,40 @@ def test_with_auto_the_model_may_talk_or_call_but_a_call_is_held_to_its_tool(cod
     assert not may_write(marker(codec), "[]")
     assert not may_write(marker(codec), '[{"name": "unknown", "arguments": {}}]')
     assert not may_write(marker(codec), '[{"name": "fly", "arguments": {}}]')
+
+
+@pytest.mark.parametrize("words", ["", " ", "\n", " One moment.\n\n"])
+def test_with_auto_a_model_with_no_tool_format_can_finish_a_call_that_it_starts(codecs, grammars, words):
+    codec, chat = codecs["demo"], request(tools=TOOLS)
+    constraint = constraint_for(codec, grammars, chat)
+    token_ids = [*codec.vocabulary.encode(f"{words}<tool_calls>[{PING}]"), *codec.vocabulary.stop_ids]
+
+    for token_id in token_ids:
+        assert allowed(codec, constraint)[token_id], shown(codec, [token_id])
+        constraint.advance(token_id)
+
+    pieces = read(codec.reader(chat), token_ids)
+    assert "".join(piece.text for piece in pieces) == words.removeprefix(" ")
+    assert [one["name"] for one in calls_in(pieces)] == ["ping"]
+
+
+def test_the_marker_inside_a_json_answer_is_text(codecs, grammars):
+    codec, chat, reply = codecs["demo"], request(tools=TOOLS, json_schema={"type": "string"}), '"<tool_calls>[]"'
+
+    assert accepts(codec, grammars, chat, reply)
+    assert "".join(piece.text for piece in read(codec.reader(chat), codec.vocabulary.encode(reply))) == reply
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrows_the_calls_and_leaves_mistrals_prompt_as_it_is(codecs, grammars, mode):
+    codec = codecs["miniature"]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool("ping"), tool("fly")]}}
+    chat, ticket = request(tools=TOOLS, tool_choice=choice), '{"title": "a", "priority": "low"}'
+
+    assert accepts(codec, grammars, chat, 9, f"[{PING}, {PING}]")
+    assert not accepts(codec, grammars, chat, 9, f'[{{"name": "pay_later", "arguments": {ticket}}}]')
+    assert accepts(codec, grammars, chat, "Words") == (mode == "auto")
+    assert encode(codec, tools=TOOLS, tool_choice=choice).token_ids == encode(codec, tools=TOOLS).token_ids
 
 
 def test_mistral_may_speak_first_and_write_a_call_as_mistral_common_does(codecs, grammars):

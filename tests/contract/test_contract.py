@@ -51,6 +51,14 @@ class Case:
         return {"messages": self.messages, **self.options} | ({"response_format": shape} if shape else {})
 
     @property
+    def responses_body(self):
+        image = [{"type": "input_image", "image_url": self.image}] if self.image else []
+        content = [*image, {"type": "input_text", "text": self.prompt}]
+        shape = {"type": "json_schema", "name": "answer", "schema": self.schema} if self.schema else {"type": "text"}
+        body = {"instructions": SYSTEM, "input": [{"role": "user", "content": content}], "text": {"format": shape}}
+        return body | {"max_output_tokens": self.max_tokens, "temperature": self.temperature}
+
+    @property
     def row(self):
         return {"messages": self.messages, "json_schema": self.schema, **self.options}
 
@@ -137,6 +145,19 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
             chunks = client.chat.completions.create(model="any", stream=True, **case.chat_body)
             return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
+    def responded(case):
+        with openai_client(url) as client:
+            return client.responses.create(model="any", **case.responses_body).output_text
+
+    def responded_in_events(case):
+        with openai_client(url) as client:
+            events = client.responses.create(model="any", stream=True, **case.responses_body)
+            return "".join(event.delta for event in events if event.type == "response.output_text.delta")
+
+    def tokenized_and_completed(case):
+        token_ids = post("/tokenize", {"messages": case.messages})["tokens"]
+        return post("/v1/completions", {"prompt": token_ids, **case.options})["choices"][0]["text"]
+
     async def from_async_code(case):
         generation = await miniature_llm.submit_async(ChatRequest.parse(case.row))
         return "".join([delta.text async for delta in generation])
@@ -158,6 +179,8 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
         "batch": batch,
         "/v1/chat/completions": lambda case: content(post("/v1/chat/completions", case.chat_body)),
         "/v1/chat/completions, streamed": streamed,
+        "/v1/responses": responded,
+        "/v1/responses, streamed": responded_in_events,
         "/v2 infer": lambda case: tensors("/v2/models/any/infer", case),
         "/v2 versioned infer": lambda case: tensors("/v2/models/any/versions/1/infer", case),
         "/invocations, chat": lambda case: content(post("/invocations", case.chat_body)),
@@ -165,7 +188,13 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
         "mlflow table": lambda case: table_model.predict([case.row])[0],
         "mlflow chat": lambda case: content(chat_model.predict(case.chat_body)),
     }
-    return lambda case: {name: outcome(way, case) for name, way in every.items()}
+    for_text_alone = {"/tokenize, then /v1/completions": tokenized_and_completed}
+
+    def outcomes(case):
+        ways = every if case.image or case.schema else every | for_text_alone
+        return {name: outcome(way, case) for name, way in ways.items()}
+
+    return outcomes
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -57,8 +57,8 @@ def litellm(url):
 
     try:
         ask([{"role": "user", "content": "word " * 1000}])
-    except litellm.BadRequestError as error:
-        print("too long:", type(error).__name__)
+    except litellm.ContextWindowExceededError:
+        pass
     else:
         raise AssertionError("a prompt past the context was taken")
 

@@ -1,45 +1,18 @@
-"""schemathesis, LangChain, LiteLLM and guidellm, from the environment that `make test-slow` builds.
-
-Each runs with the server in a namespace that has only loopback: they look things up by themselves, and schemathesis
-invents image URLs.
-"""
+"""schemathesis, LangChain, LiteLLM and guidellm."""
 
 import json
-import os
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 
-from tests.support import namespace
+from tests.support import clients
 
 pytestmark = pytest.mark.slow
 
-QUIET = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "LANGSMITH_TRACING": "false",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_TELEMETRY": "False",
-}
-
 
 @pytest.fixture
-def run_client(miniature, tmp_path, pytestconfig):
-    if "CLIENTS_BIN" not in os.environ:
-        pytest.skip("`make test-slow` builds the clients' environment")
-
-    def run(program, *arguments, context=640):
-        server = [sys.executable, "-m", "tests.http.beside_server", miniature]
-        environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        environment |= QUIET | {"PYTHONPATH": str(pytestconfig.rootpath), "HOME": str(tmp_path)}
-        environment["MISTRAL_SERVE_KV_CACHE_TOKENS"] = str(context)
-        command = [*server, Path(os.environ["CLIENTS_BIN"]) / program, *arguments]
-        result = namespace.run(command, timeout=1800, cwd=tmp_path, env=environment)
-        print(result.stdout, result.stderr)
-        assert result.returncode == 0
-
-    return run
+def run_client(miniature, tmp_path):
+    return partial(clients.run_client, miniature, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["langchain", "litellm"])

@@ -44,7 +44,7 @@ def _narrow_all(root: Schema) -> str | None:
     for node in list(subschemas(root, root)):
         if cause := unseen_fault(node):
             return cause
-        narrow(node)
+        narrow(node, root)
     return compile_fault(root)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from mistral_serve.chat.grammar import patterns
+from mistral_serve.chat.grammar.references import referenced_by
 from mistral_serve.chat.grammar.trial import is_safe_to_compile
 from mistral_serve.chat.grammar.walk import (
     HOLD_DEFINITIONS,
@@ -79,7 +80,7 @@ def is_enforceable_alone(node: Schema) -> bool:
             alone[key] = dict.fromkeys(node[key], True)
     if unseen_fault(alone):
         return False
-    narrow(alone)
+    narrow(alone, alone)
     return not compile_fault(alone)
 
 
@@ -100,15 +101,36 @@ def unseen_fault(node: Schema) -> str | None:
     return None
 
 
-def narrow(node: Schema) -> None:
+def narrow(node: Schema, root: Schema) -> None:
     for key, neutral in _NEUTRAL.items():
         if node.get(key) == neutral:
             del node[key]
     for key in _COUNTS:
         if isinstance(node.get(key), float) and node[key].is_integer():
             node[key] = int(node[key])
+    _narrow_keys(node, root)
     _narrow_string(node)
     _narrow_range(node)
+
+
+def _narrow_keys(node: Schema, root: Schema) -> None:
+    """Pydantic and zod write `propertyNames` for a dictionary. llguidance has only `patternProperties`."""
+    names = named_in(node, "propertyNames")
+    names = referenced_by(names, root) if names.keys() == {"$ref"} else names
+    if isinstance(names, dict) and not {"properties", "patternProperties"} & node.keys():
+        rules = names.keys() - {"type", "title", "description"}
+        listed = [
+            re.sub(r"([\\^$.|?*+()[\]{}])", r"\\\1", key) for key in list_in(names, "enum") if isinstance(key, str)
+        ]
+        pattern = f"^({'|'.join(listed)})$" if listed else names.get("pattern")
+        if len(rules) == 1 and isinstance(pattern, str):
+            del node["propertyNames"]
+            node["patternProperties"] = {pattern: node.get("additionalProperties", True)}
+            node["additionalProperties"] = False
+            if listed:
+                node.setdefault("maxProperties", len(listed))  # or the model could repeat its keys for ever
+    if by_pattern := named_in(node, "patternProperties"):
+        node["patternProperties"] = {patterns.in_rust(pattern): value for pattern, value in by_pattern.items()}
 
 
 def _narrow_string(node: Schema) -> None:
@@ -158,4 +180,6 @@ def _explain(error: str) -> str:
     if "recursion limit" in cause:
         return "it is nested too deep; move parts of it to `$defs`"
     keyword = next((f"{keyword}: " for word, keyword in _BLAME.items() if re.search(word, cause)), "")
+    if "regex parse error" in cause:
+        cause = cause.rpartition("error: ")[2]  # without the pattern, which is no longer as the caller wrote it
     return keyword + " ".join(cause.replace("Unimplemented keys", "unsupported keywords").split())[:300]

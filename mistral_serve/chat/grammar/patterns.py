@@ -11,7 +11,7 @@ _ESCAPES = {r"\<": "<", r"\>": ">", r"\Z": "$"}
 # llguidance has no look-ahead. For the starts that libraries write, a second pattern says as much.
 _LOOK_AHEADS = {
     r"^(?!^[-+.]*$)": r"^[+-]?\d{1,20}(\.\d{1,20})?$",  # Pydantic's Decimal
-    r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$",  # zod's email
+    r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$",  # the email of zod 4.0
 }
 
 
@@ -21,7 +21,11 @@ def translate(pattern: str) -> list[str]:
     for start, instead in _LOOK_AHEADS.items():
         if pattern.startswith(start):
             patterns = ["^" + pattern.removeprefix(start), instead]
-    return [_PIECE.sub(_translate_piece, each) for each in patterns]
+    return [in_rust(each) for each in patterns]
+
+
+def in_rust(pattern: str) -> str:
+    return _PIECE.sub(_translate_piece, pattern)
 
 
 def asks_for_unwritable(pattern: str) -> bool:
