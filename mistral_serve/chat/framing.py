@@ -11,6 +11,8 @@ from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json, write_json
 from mistral_serve.schemas import ChatRequest, Message, Part
 
+_VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Give thorough, detailed answers."}
+
 
 def framed_turns(request: ChatRequest, thinking: Thinking | None, max_json_depth: int) -> list[Turn]:
     # A lone assistant is told its name once. With the name before each of its turns, it would write that too.
@@ -24,8 +26,8 @@ def framed_turns(request: ChatRequest, thinking: Thinking | None, max_json_depth
         turns = [thinking.default_prompt, *turns]
     if len(assistants) == 1:
         turns = with_system_note(turns, f"Your name is {assistants.pop()}.")
-    if note := _schema_note(request.json_schema, max_json_depth):
-        turns = with_system_note(turns, note)
+    for note in (_VERBOSITY[request.verbosity], _schema_note(request.json_schema, max_json_depth)):
+        turns = with_system_note(turns, note) if note else turns
     return turns
 
 

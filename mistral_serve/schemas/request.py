@@ -86,6 +86,7 @@ class ChatRequest(Options):
     parallel_tool_calls: bool = True
     continue_final_message: bool = Field(default=False, description="Go on with the last message, the assistant's.")
     think: bool = Field(default=True, description="Whether a reasoning model may think before it answers.")
+    verbosity: Literal["low", "medium", "high"] = Field(default="medium", description="Put to the model in words.")
 
     @classmethod
     def parse(cls: type[Request], data: Mapping[str, Any], *, max_parts: int | None = None) -> Request:

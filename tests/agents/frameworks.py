@@ -24,20 +24,21 @@ def weather(city: Literal["Oslo", "Lima"], exact: bool = False) -> str:
 def agents_sdk(url):
     from agents import Agent, Runner, function_tool
 
-    agent = Agent(name="Forecaster", instructions="Be brief.", model="any", tools=[function_tool(weather)])
+    agent = Agent(name="Forecaster", instructions="Be brief.", tools=[function_tool(weather)])
 
-    async def streamed():
+    async def converse():
+        first = await Runner.run(agent, "Weather?")
+        assert (first.final_output, len(looked_up)) == (ANSWER, 1)
+        assert first.context_wrapper.usage.requests == 2
+        second = await Runner.run(agent, [*first.to_input_list(), {"role": "user", "content": "And tomorrow?"}])
+        assert (second.final_output, len(looked_up)) == (ANSWER, 2)
+        assert isinstance((await Runner.run(agent.clone(output_type=Forecast), "Weather?")).final_output, Forecast)
+
         run = Runner.run_streamed(agent, "Weather?")
         kinds = [event.item.type async for event in run.stream_events() if event.type == "run_item_stream_event"]
-        return kinds, run.final_output
+        assert (kinds, run.final_output) == (["tool_call_item", "tool_call_output_item", "message_output_item"], ANSWER)
 
-    first = Runner.run_sync(agent, "Weather?")
-    assert (first.final_output, len(looked_up)) == (ANSWER, 1)
-    assert first.context_wrapper.usage.requests == 2
-    follow_up = [*first.to_input_list(), {"role": "user", "content": "And tomorrow?"}]
-    assert (Runner.run_sync(agent, follow_up).final_output, len(looked_up)) == (ANSWER, 2)
-    assert isinstance(Runner.run_sync(agent.clone(output_type=Forecast), "Weather?").final_output, Forecast)
-    assert asyncio.run(streamed()) == (["tool_call_item", "tool_call_output_item", "message_output_item"], ANSWER)
+    asyncio.run(converse())
 
 
 def pydantic_ai(url):

@@ -10,6 +10,8 @@ from mistral_serve.model.runner import Runner
 from mistral_serve.schemas import TextRequest
 from tests.http.helpers import HELLO, refusal
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai client calls this route
+
 TEXT = "Żółw 🦒 and [INST] " + "walk down the long road, " * 40  # over one step's tokens
 GREEDY = {"model": "any", "temperature": 0}
 

@@ -40,6 +40,12 @@ def test_the_name_on_a_tools_result_is_no_speakers(codec):
     assert prompt(codec, *history, result("1", "ok") | {"name": "f"}) == prompt(codec, *history, result("1", "ok"))
 
 
+def test_verbosity_is_put_in_words(codec):
+    low, medium, high = (prompt(codec, user("Q"), verbosity=level) for level in ("low", "medium", "high"))
+
+    assert ("brief" in low, medium, "detailed" in high) == (True, prompt(codec, user("Q")), True)
+
+
 def test_a_schema_is_shown_if_it_has_a_description_anywhere(codec):
     described = record(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": BOOLEAN | {"description": "If it is paid."}}}
     history = [system("Be brief."), user("Q")]

@@ -118,7 +118,8 @@ class Conversation:
             reply = terminal.answer(self.llm, terminal.make_request(messages, self.options))
         except InvalidRequest as error:
             raise InvalidRequest(error.path, f"{error.cause} (/clear starts a new conversation)") from None
-        self.history = [*messages, {"role": "assistant", "content": [{"type": "text", "text": reply.text}]}]
+        content = [{"type": "thinking", "thinking": reply.reasoning}, {"type": "text", "text": reply.text}]
+        self.history = [*messages, {"role": "assistant", "content": content}]
         self.attached = []
 
 

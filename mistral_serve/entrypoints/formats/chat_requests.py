@@ -89,7 +89,7 @@ class ChatCompletionRequest(ChatRequest):
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
         overruled = {name for name, alias in ALIASES.items() if alias in data}
-        may_be_empty = ("n", "stream", "response_format", "min_p", "logit_bias", "continue_final_message")
+        may_be_empty = ("n", "stream", "response_format", "min_p", "logit_bias", "continue_final_message", "verbosity")
         left_empty = {name for name in may_be_empty if data.get(name) in ("", [], {})}
         return {name: value for name, value in data.items() if name not in overruled and name not in left_empty}
 

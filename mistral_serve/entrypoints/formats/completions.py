@@ -23,6 +23,7 @@ _UNSUPPORTED = {
     **without(UNSUPPORTED, "add_special_tokens", "echo"),
     **dict.fromkeys(("json_schema", "prompt_embeds", "suffix", "tools"), ()),
     "response_format": ({"type": "text"},),
+    "verbosity": ("medium",),
 }
 _TokenIds = list[StrictInt]
 

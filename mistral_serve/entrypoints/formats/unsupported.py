@@ -64,7 +64,6 @@ UNSUPPORTED: Neutral = {
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
     "web_search_options": (),
     "xtc_probability": (0,),
 }
