@@ -21,7 +21,7 @@ class Kernels:
 
     linear: Callable[[Matrix], Linear] = plain.linear
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
-    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] = plain.rope_and_store
+    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor] = plain.rope_and_store
     swiglu: Callable[[Tensor], Tensor] = plain.swiglu
     decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = plain.gather_attention
 

@@ -25,10 +25,13 @@ def add_norm(stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tupl
     return stream, F.rms_norm(stream, weight.shape, weight, eps)
 
 
-def rope_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
+def rope_and_store(
+    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor, scales: Tensor | None
+) -> Tensor:
     """Turn queries and keys by their angles, put keys and values into their slots, and return the queries.
 
     `qkv` is [tokens, (heads + 2 * kv_heads) * dim], and is used up. `cos` and `sin` are [tokens, dim / 2].
+    `scales` is [tokens], and multiplies the queries alone.
     """
     kv_heads, dim = cache.shape[2] // 2, cache.shape[3]
     qkv = qkv.unflatten(1, (-1, dim))
@@ -38,7 +41,8 @@ def rope_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: 
     first.mul_(cos).addcmul_(second, sin, value=-1)
     second.mul_(cos).add_(first_by_sin)
     cache.flatten(0, 1).index_copy_(0, slots, qkv[:, -2 * kv_heads :])
-    return qkv[:, : -2 * kv_heads]
+    queries = qkv[:, : -2 * kv_heads]
+    return queries if scales is None else queries.mul_(scales[:, None, None])
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -30,13 +30,14 @@ class Probes:
         qkv = self._noise(rows, self._config.matrix_shapes["qkv"][0])
         angles = self._noise(rows, self._config.head_dim // 2)
         cos, sin = angles.cos(), angles.sin()
+        scales = 1 + self._noise(rows).abs() if self._config.query_scale else None
         slots = torch.randperm(self._blocks * BLOCK_SIZE, generator=self._generator)[:rows].to(self._device)
 
         def probe(rope_and_store: Callable[..., Tensor]) -> Work:
             cache = torch.zeros_like(self._cache())
 
             def work() -> Tensor:
-                queries = rope_and_store(qkv.clone(), cos, sin, slots, cache)
+                queries = rope_and_store(qkv.clone(), cos, sin, slots, cache, scales)
                 return torch.cat([queries, cache.flatten(0, 1).index_select(0, slots)], dim=1)
 
             return work

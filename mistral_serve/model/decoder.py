@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mistral_serve.kernels import Kernels, Linear
 from mistral_serve.model.batch import Batch
+from mistral_serve.model.rope import Rope
 from mistral_serve.paging import BLOCK_SIZE
 from mistral_serve.weights.load import Weights
 
@@ -29,8 +30,7 @@ class Decoder:
         self.norm = weights.norm("norm")
         self.embeddings, head = weights.embeddings_and_head()
         self.head = kernels.linear(head)
-        exponents = torch.arange(0, self.config.head_dim, 2, dtype=torch.float32) / self.config.head_dim
-        self.frequencies = (1.0 / self.config.rope_theta**exponents).to(self.device)
+        self.rope = Rope(self.config, self.device, self.dtype)
 
     def new_cache(self, blocks: int) -> list[Tensor]:
         """For each layer [blocks, BLOCK_SIZE, 2 * kv_heads, dim]: each token's keys, then its values."""
@@ -41,15 +41,15 @@ class Decoder:
     def forward(self, batch: Batch, cache: list[Tensor]) -> Tensor:
         """Write the batch's keys and values to the cache, and return logits [outputs, vocabulary]."""
         kernels, eps = self.kernels, self.config.norm_eps
-        angles = batch.positions[:, None] * self.frequencies  # [tokens, dim / 2]
-        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+        cos, sin = self.rope.rotation(batch.positions)
+        query_scales = self.rope.query_scales(batch.positions)
 
         # Each block's update is added to the stream by the norm that follows it.
         update = self._embed(batch)  # [tokens, width]
         stream = torch.zeros_like(update)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             stream, normed = kernels.add_norm(stream, update, layer.attention_norm, eps)
-            queries = kernels.rope_and_store(layer.qkv(normed), cos, sin, batch.slots, layer_cache)
+            queries = kernels.rope_and_store(layer.qkv(normed), cos, sin, batch.slots, layer_cache, query_scales)
             attended = _attend(batch, queries, layer_cache).flatten(1)
             if layer is self.layers[-1] and batch.outputs is not None:
                 # The cache now has all that later tokens need, so only those that want logits go on.

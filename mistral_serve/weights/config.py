@@ -8,34 +8,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from mistral_serve.errors import SetupError, first_mistake
 from mistral_serve.settings import Settings
+from mistral_serve.weights.families import DECODER_TYPES, FAMILIES
 
 
-@dataclass(frozen=True)
-class Family:
-    decoder: str  # the type of its text decoder, where the config names none
-    vision_modules: tuple[str, ...] = ()  # the tower, and the projector into the decoder's width
+class Yarn(BaseModel, frozen=True):
+    """How RoPE is stretched past the context that the model was first trained on. The names are the config's."""
+
+    factor: float = Field(ge=1)
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat | None = None
+    beta_slow: PositiveFloat | None = None
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
 
 
-FAMILIES = {
-    "mistral3": Family("mistral", ("vision_tower", "multi_modal_projector")),
-    "idefics3": Family("llama", ("vision_model", "connector")),
-    "mistral": Family("mistral"),
-    "llama": Family("llama"),
-}
-# What transformers assumes where a config is silent. Its older releases saved only what differs from these.
-_DECODER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-    "llama": {"intermediate_size": 11008, "max_position_embeddings": 2048},
-}
+class QueryScale(BaseModel, frozen=True):
+    llama_4_scaling_beta: float
+    original_max_position_embeddings: PositiveInt
 
 
 class _Text(BaseModel):
@@ -60,13 +55,24 @@ class _Text(BaseModel):
 
     @property
     def rope(self) -> dict[str, Any]:
-        return self.rope_scaling or self.rope_parameters or {}
+        given = self.rope_scaling or self.rope_parameters or {}
+        return {"original_max_position_embeddings": self.max_position_embeddings} | given
+
+    @property
+    def rope_type(self) -> str:
+        return self.rope.get("rope_type", self.rope.get("type", "default"))
 
 
 class _Tower(BaseModel):
     hidden_size: PositiveInt = 1024
     intermediate_size: PositiveInt = 4096
     num_hidden_layers: PositiveInt = 24
+
+
+class _Quantization(BaseModel):
+    quant_method: str | None = None
+    load_in_4bit: bool = False
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 
 class _File(BaseModel):
@@ -91,8 +97,11 @@ class ModelConfig:
     max_positions: int
     norm_eps: float
     rope_theta: float
+    yarn: Yarn | None
+    query_scale: QueryScale | None
     tied_head: bool
     stored_in_4_bit: bool
+    fp8_block: tuple[int, int]  # the weights that share a scale, where an FP8 matrix has more than one
     vision_parameters: int  # near enough for a memory budget; 0 if the model cannot see
     source: dict[str, Any] = field(repr=False)  # the whole file
 
@@ -131,13 +140,18 @@ def parse_config(source: Any) -> ModelConfig:
                 f"choose one of type {', '.join(FAMILIES)}"
             )
         family = FAMILIES[file.model_type]
-        given = {"model_type": family.decoder, **((file.text_config or {}) if family.vision_modules else source)}
-        if given["model_type"] not in _DECODER_DEFAULTS:
+        given = {"model_type": family.decoder, "tie_word_embeddings": file.tie_word_embeddings}
+        given |= (file.text_config or {}) if family.vision_modules else source
+        decoder = DECODER_TYPES.get(str(given["model_type"]))
+        if decoder is None:
             raise _unsupported(f"a text decoder of type {given['model_type']}")
-        text = _Text.model_validate(_DECODER_DEFAULTS[given["model_type"]] | given)
+        text = _Text.model_validate(decoder.defaults | given)
+        yarn = Yarn.model_validate(text.rope) if text.rope_type == "yarn" else None
+        query_scale = QueryScale.model_validate(text.rope) if decoder.scales_queries else None
+        quantization = _Quantization.model_validate(file.quantization_config or {})
     except ValidationError as error:
         raise SetupError(f"model: its config.json cannot be read: {first_mistake(error)}") from None
-    _refuse_what_would_be_computed_wrongly(file, text)
+    _refuse_what_would_be_computed_wrongly(file, text, quantization)
     return ModelConfig(
         model_type=file.model_type,
         layers=text.num_hidden_layers,
@@ -150,23 +164,28 @@ def parse_config(source: Any) -> ModelConfig:
         max_positions=text.max_position_embeddings,
         norm_eps=text.rms_norm_eps,
         rope_theta=text.rope.get("rope_theta", text.rope_theta),
-        tied_head=file.tie_word_embeddings or text.tie_word_embeddings,
-        stored_in_4_bit=bool(file.quantization_config),
+        yarn=yarn,
+        query_scale=query_scale,
+        # transformers saves every Mistral3 as tied on the outside, so only its text config tells.
+        tied_head=text.tie_word_embeddings or (family.ties_from_outside and file.tie_word_embeddings),
+        stored_in_4_bit=quantization.load_in_4bit,
+        fp8_block=quantization.weight_block_size or (128, 128),
         vision_parameters=_vision_parameters(file.vision_config, text.hidden_size) if family.vision_modules else 0,
         source=source,
     )
 
 
-def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text) -> None:
-    rope_type = text.rope.get("rope_type", text.rope.get("type", "default"))
-    quantization = file.quantization_config
+def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text, quantization: _Quantization) -> None:
+    method = quantization.quant_method
+    readable = not file.quantization_config or quantization.load_in_4bit or method == "fp8"
     unsupported = {
         "sliding-window attention": text.sliding_window,
-        f"scaled RoPE ({rope_type})": rope_type != "default",
+        f"scaled RoPE ({text.rope_type})": text.rope_type not in ("default", "yarn"),
+        "RoPE on only a part of each head": text.rope.get("partial_rotary_factor", 1) != 1,
         "biases in its decoder": text.attention_bias or text.mlp_bias,
         f"the activation {text.hidden_act}": text.hidden_act != "silu",
         "image features from an inner layer": file.vision_feature_layer != -1,
-        "a quantization other than bitsandbytes' 4-bit": quantization and not quantization.get("load_in_4bit"),
+        f"a quantization other than fp8 and bitsandbytes' 4-bit ({method})": not readable,
     }
     for feature, present in unsupported.items():
         if present:

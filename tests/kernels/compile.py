@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
-from tests.support import cards
+from tests.support import cards, family, models
 
 SHARED_MEMORY = 99 * 1024  # what an A10G allows a program; an A100 has more
 
@@ -28,14 +28,14 @@ def compile_instead_of_launching(capability):
     return compiled, run
 
 
-def check(home, capability, dtype):
+def check(home, capability, dtype, text):
     compiled, run = compile_instead_of_launching(capability)
 
     def seconds(key):  # so that both widths of a tile are chosen somewhere
         wide = key.startswith("a ") and (" 1 rows" in key or " 64 rows" in key)
         return 0.5 if wide and "128 outputs" in key else cards.triton_wins(key)
 
-    decoder = cards.real_decoder(home, seconds, dtype, layers=1)
+    decoder = cards.real_decoder(home, seconds, dtype, layers=1, text=text)
     assert set(decoder.kernels.names.values()) == {"triton"}, decoder.kernels.names
     at_start, cache = set(compiled), decoder.new_cache(20000)
 
@@ -61,5 +61,6 @@ def check(home, capability, dtype):
 
 if __name__ == "__main__":
     for case in sys.argv[2:]:
-        capability, dtype = case.split("/")
-        check(sys.argv[1], int(capability), getattr(torch, dtype))
+        capability, dtype, decoder = case.split("/")
+        text = {"mistral": models.REAL_TEXT, "ministral3": family.DEVSTRAL_SMALL_2}[decoder]
+        check(sys.argv[1], int(capability), getattr(torch, dtype), text)

@@ -25,7 +25,7 @@ from mistral_serve.model.runner import Runner
 from mistral_serve.weights import nf4
 from mistral_serve.weights.config import parse_config
 from mistral_serve.weights.load import Weights
-from tests.support import cards, models
+from tests.support import cards, family, models
 from tests.support.engines import RandomTensors, relative_error
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -94,7 +94,8 @@ def check_fused():
         gate_up = (3 * torch.randn(3, 2 * 1536)).to(dtype)
         assert_close(swiglu(gate_up), plain.swiglu(gate_up.float()), dtype)
 
-        for heads, kv_heads, dim in [(32, 8, 128), (9, 3, 96)]:
+        some = torch.tensor([1, 1.25, 2], dtype=dtype)
+        for heads, kv_heads, dim, scales in [(32, 8, 128, None), (32, 8, 128, some), (9, 3, 96, some)]:
             qkv, angles = torch.randn(3, (heads + 2 * kv_heads) * dim).to(dtype), 9 * torch.rand(3, dim // 2)
             cos, sin, slots = (
                 angles.cos().to(dtype),
@@ -103,8 +104,10 @@ def check_fused():
             )
             cache = torch.randn(3, 16, 2 * kv_heads, dim).to(dtype)
             expected_cache = cache.float().clone()
-            expected = plain.rope_and_store(qkv.float().clone(), cos.float(), sin.float(), slots, expected_cache)
-            assert_close(rope_and_store(qkv, cos, sin, slots, cache), expected, dtype)
+            expected = plain.rope_and_store(
+                qkv.float().clone(), cos.float(), sin.float(), slots, expected_cache, scales
+            )
+            assert_close(rope_and_store(qkv, cos, sin, slots, cache, scales), expected, dtype)
             assert_close(cache.flatten(0, 1), expected_cache.flatten(0, 1), dtype)  # the other slots too
 
 
@@ -127,7 +130,8 @@ def check_attention():
 
 def check_decoder(home):
     """The start-up's own checks pass on the real kernels, and a prefill and a decode give the twins' logits."""
-    text = models.MINIATURE_TEXT | {"vocab_size": 64, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    text = family.LAYOUTS["short-ministral"][0] | {"vocab_size": 64, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    text["rope_parameters"] = text["rope_parameters"] | {"original_max_position_embeddings": 4}
     source, cpu, dtype = models.mistral3_config(text, models.SMALL_VISION), torch.device("cpu"), torch.float16
     weights = Weights(parse_config(source), RandomTensors(source, cpu, dtype), cpu, dtype, quantize=True)
     with cards.card(home, cards.triton_wins):

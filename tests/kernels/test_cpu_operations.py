@@ -30,14 +30,16 @@ def test_add_norm(library, rows, width):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), SHAPES)
-def test_rope_writes_its_slots_and_no_others(library, heads, kv_heads, dim):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_rope_writes_its_slots_and_no_others(library, heads, kv_heads, dim, scaled):
     qkv, angles = noise(9, (heads + 2 * kv_heads) * dim).to(library.dtype), noise(9, dim // 2).to(library.dtype)
     cache = noise(3, BLOCK_SIZE, 2 * kv_heads, dim).to(library.dtype)
     slots = torch.arange(47, 2, -5).repeat(2, 1).T.contiguous()[:, 0]  # a column, as in a step
     exact_cache, turn = cache.float().clone(), (angles.cos(), angles.sin())
-    exact = plain.rope_and_store(qkv.float().clone(), *(part.float() for part in turn), slots, exact_cache)
+    scales = torch.linspace(1, 3, 9).to(library.dtype) if scaled else None
+    exact = plain.rope_and_store(qkv.float().clone(), *(part.float() for part in turn), slots, exact_cache, scales)
 
-    assert_rounded(Operations(library).rope_and_store(qkv, *turn, slots, cache), exact)
+    assert_rounded(Operations(library).rope_and_store(qkv, *turn, slots, cache, scales), exact)
     assert_rounded(cache, exact_cache)
 
 

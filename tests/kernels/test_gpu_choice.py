@@ -110,7 +110,7 @@ def test_a_kernel_that_fails_is_wrong_or_is_slower_costs_no_answer(weights, plan
 
 def test_a_rope_that_forgets_the_cache_is_caught(planted, tmp_path):
     rope = planted["rope"]
-    planted["rope"] = lambda qkv, cos, sin, slots, cache: rope(qkv, cos, sin, slots, cache.clone())
+    planted["rope"] = lambda qkv, cos, sin, slots, cache, scales: rope(qkv, cos, sin, slots, cache.clone(), scales)
     assert choose(tmp_path)[0].names["rope"] == "torch"
 
 

@@ -23,7 +23,12 @@ def test_each_kernel_gives_its_twins_values_in_the_interpreter(tmp_path):
 
 @pytest.mark.parametrize(
     "cases",
-    [("80/bfloat16", "90/float16"), pytest.param(("80/float16", "90/bfloat16", "86/bfloat16"), marks=pytest.mark.slow)],
+    [
+        ("80/bfloat16/mistral", "80/bfloat16/ministral3", "90/float16/mistral"),
+        pytest.param(
+            ("80/float16/ministral3", "90/bfloat16/ministral3", "86/bfloat16/mistral"), marks=pytest.mark.slow
+        ),
+    ],
     ids=str,
 )
 def test_all_that_the_24b_model_launches_compiles_and_was_checked_at_the_start(tmp_path, cases):

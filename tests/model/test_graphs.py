@@ -1,9 +1,12 @@
 """Buckets, padding and the start-up check, with a recorded tape of operators in place of a CUDA graph."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from mistral_serve.model import graphs
+from tests.support import family, models
 from tests.support.engines import engine_for, generate, random_ids
 from tests.support.modes import tape_capture
 
@@ -18,9 +21,12 @@ def graphs_for(engine, capture):
     return graphs.capture_graphs(engine.runner.decoder, engine.runner.cache, capture, max_rows=8)
 
 
-def test_replayed_graphs_give_the_eager_answers(miniature):
+@pytest.mark.parametrize(
+    "build", [models.miniature, partial(family.relative, "short-ministral")], ids=["plain", "yarn"]
+)
+def test_replayed_graphs_give_the_eager_answers(build):
     prompts = [random_ids(length, seed=length) for length in (3, 9, 20, 30, 31, 45, 80)]
-    engine, used = engine_for(miniature, quantization="nf4", expand_weights=False, prefix_cache=False), set()
+    engine, used = engine_for(build(), quantization="nf4", expand_weights=False, prefix_cache=False), set()
 
     def capture(step):
         replay, logits = tape_capture(step)

@@ -14,9 +14,11 @@ from mistral_serve.tokens import Prompt
 from mistral_serve.weights import nf4
 from mistral_serve.weights.config import parse_config
 from mistral_serve.weights.load import Weights
-from tests.support import cards, models
+from tests.support import cards, family, models
 from tests.support.engines import RandomTensors
 from tests.support.modes import Capturable, CountLaunches, CountReads, tensors
+
+DECODERS = pytest.mark.parametrize("text", [models.REAL_TEXT, family.DEVSTRAL_SMALL_2], ids=["mistral", "ministral3"])
 
 
 @pytest.fixture
@@ -38,8 +40,9 @@ def decode(decoder, rows):
 
 
 @pytest.mark.parametrize("seconds", [cards.triton_wins, twins_win])
-def test_a_decode_step_can_be_captured(launches, tmp_path, seconds):
-    decoder = cards.real_decoder(tmp_path, seconds, layers=2)
+@DECODERS
+def test_a_decode_step_can_be_captured(launches, tmp_path, seconds, text):
+    decoder = cards.real_decoder(tmp_path, seconds, layers=2, text=text)
     for rows in (1, 64):
         step = decode(decoder, rows)
         with Capturable("meta"), CountReads() as host:
@@ -47,8 +50,9 @@ def test_a_decode_step_can_be_captured(launches, tmp_path, seconds):
         assert (logits.shape, logits.dtype, host.reads) == ((rows, 131072), torch.bfloat16, 0)
 
 
-def test_a_decode_step_takes_at_most_450_launches(launches, tmp_path):
-    decoder = cards.real_decoder(tmp_path)
+@DECODERS
+def test_a_decode_step_takes_at_most_450_launches(launches, tmp_path, text):
+    decoder = cards.real_decoder(tmp_path, text=text)
     for rows in (1, 8, 64):
         step = decode(decoder, rows)
         launches.clear()

@@ -65,9 +65,9 @@ def card_on_meta(home, seconds):
         yield
 
 
-def real_decoder(home, seconds=triton_wins, dtype=torch.bfloat16, layers=40, room_for_copies=0):
+def real_decoder(home, seconds=triton_wins, dtype=torch.bfloat16, layers=40, room_for_copies=0, text=models.REAL_TEXT):
     """The 24B decoder as a GPU holds it, on `meta`."""
-    source, meta = models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": layers}), torch.device("meta")
+    source, meta = models.mistral3_config(text | {"num_hidden_layers": layers}), torch.device("meta")
     config, tensors = parse_config(source), RandomTensors(source, meta, dtype)
     with card_on_meta(home, seconds):
         kernels = gpu_kernels(config, Settings(), meta, dtype, room_for_copies)

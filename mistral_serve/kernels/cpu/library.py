@@ -1,5 +1,6 @@
 """The C functions, as Python calls them. A call releases the GIL."""
 
+from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_int, c_long, c_void_p
 
 import torch
@@ -15,7 +16,7 @@ _SIGNATURES = {
     "nf4_matmul": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
     "bfloat16_matmul": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
     "add_norm": (None, [c_void_p] * 5 + [c_float] + [c_long] * 2 + [c_int]),
-    "rope_and_store": (None, [c_void_p] * 6 + [c_long] * 4 + [c_int]),
+    "rope_and_store": (None, [c_void_p] * 7 + [c_long] * 4 + [c_int]),
     "swiglu": (None, [c_void_p] * 2 + [c_long] * 2 + [c_int]),
     "paged_attention": (None, [c_void_p] * 5 + [c_long] * 5 + [c_int]),
 }
@@ -31,7 +32,9 @@ class Library:
             function.restype, function.argtypes = result, arguments
         self.variant: str = self.functions.variant().decode()
 
-    def run(self, name: str, tensors: list[Tensor], *sizes: float) -> None:
+    def run(self, name: str, tensors: Sequence[Tensor | None], *sizes: float) -> None:
         """Every kernel takes its tensors, then their sizes, then the number of threads, which is torch's."""
-        dense = [tensor.contiguous() for tensor in tensors]  # what a kernel writes to is so already
-        getattr(self.functions, name)(*[tensor.data_ptr() for tensor in dense], *sizes, torch.get_num_threads())
+        # What a kernel writes to is contiguous already.
+        dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in dense]
+        getattr(self.functions, name)(*pointers, *sizes, torch.get_num_threads())

@@ -16,11 +16,13 @@ class Operations:
         self._run("add_norm", [stream, update, weight, added, normed], eps, *stream.shape)
         return added, normed
 
-    def rope_and_store(self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
+    def rope_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor, scales: Tensor | None
+    ) -> Tensor:
         kv_heads, dim = cache.shape[2] // 2, cache.shape[3]
         tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
         queries = qkv.new_empty(tokens, heads, dim)
-        self._run("rope_and_store", [qkv, cos, sin, slots, cache, queries], tokens, heads, kv_heads, dim)
+        self._run("rope_and_store", [qkv, cos, sin, slots, cache, scales, queries], tokens, heads, kv_heads, dim)
         return queries
 
     def swiglu(self, gate_up: Tensor) -> Tensor:

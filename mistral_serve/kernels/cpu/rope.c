@@ -2,27 +2,30 @@
 
 #include "element.h"
 
-INLINE void turn(const Element *head, const Element *cos, const Element *sin, Element *turned, long half) {
+INLINE void turn(const Element *head, const Element *cos, const Element *sin, float scale, Element *turned, long half) {
 #pragma omp simd
   for (long i = 0; i < half; i++) {
-    const float first = widen(head[i]), second = widen(head[half + i]);
+    const float first = scale * widen(head[i]), second = scale * widen(head[half + i]);
     turned[i] = narrow(first * widen(cos[i]) - second * widen(sin[i]));
     turned[half + i] = narrow(second * widen(cos[i]) + first * widen(sin[i]));
   }
 }
 
 // A token's part of `qkv` is its queries, keys and values. A slot of the cache is its keys and values.
+// `scales` has a factor for each token's queries, or is null.
 void rope_and_store(const Element *qkv, const Element *cos, const Element *sin, const int64_t *slots, Element *cache,
-                    Element *queries, long tokens, long heads, long kv_heads, long dim, int threads) {
+                    const Element *scales, Element *queries, long tokens, long heads, long kv_heads, long dim,
+                    int threads) {
   const long half = dim / 2, kv_width = kv_heads * dim;
 #pragma omp parallel for num_threads(threads) if (tokens >= 8)
   for (long token = 0; token < tokens; token++) {
     const Element *own = qkv + token * (heads * dim + 2 * kv_width), *keys = own + heads * dim;
     const Element *own_cos = cos + token * half, *own_sin = sin + token * half;
     Element *slot = cache + slots[token] * 2 * kv_width;
+    const float scale = scales ? widen(scales[token]) : 1;
     for (long head = 0; head < heads; head++)
-      turn(own + head * dim, own_cos, own_sin, queries + (token * heads + head) * dim, half);
-    for (long head = 0; head < kv_heads; head++) turn(keys + head * dim, own_cos, own_sin, slot + head * dim, half);
+      turn(own + head * dim, own_cos, own_sin, scale, queries + (token * heads + head) * dim, half);
+    for (long head = 0; head < kv_heads; head++) turn(keys + head * dim, own_cos, own_sin, 1, slot + head * dim, half);
     memcpy(slot + kv_width, keys + kv_width, kv_width * sizeof(Element));
   }
 }

@@ -8,13 +8,15 @@ from torch import Tensor
 HEADS_AT_ONCE = 16
 
 
-def rope_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
+def rope_and_store(
+    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor, scales: Tensor | None
+) -> Tensor:
     kv_heads, dim = cache.shape[2] // 2, cache.shape[3]
     tokens, all_heads = len(qkv), qkv.shape[1] // dim
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, dim)
     _rope_and_store[tokens, triton.cdiv(all_heads, HEADS_AT_ONCE)](
-        qkv.contiguous(), cos.contiguous(), sin.contiguous(), slots, cache, queries, slots.stride(0),
+        qkv.contiguous(), cos.contiguous(), sin.contiguous(), slots, cache, scales, queries, slots.stride(0),
         heads, kv_heads, dim // 2, triton.next_power_of_2(dim // 2), HEADS_AT_ONCE,
     )  # fmt: skip
     return queries
@@ -23,7 +25,7 @@ def rope_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: 
 # `slots` is a column of the step's input matrix. Specializing on its place would stall a request on the compiler.
 @triton.jit(do_not_specialize=["slots", "slot_stride"])
 def _rope_and_store(
-    qkv, cos, sin, slots, cache, queries, slot_stride,
+    qkv, cos, sin, slots, cache, scales, queries, slot_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     """A program takes a few of one token's heads, which lie in the order queries, keys, values."""
@@ -36,6 +38,9 @@ def _rope_and_store(
     is_value = head >= HEADS + KV_HEADS  # these turn by no angle
     cosine = tl.where(is_value, 1.0, tl.load(cos + token * HALF + pair, pair < HALF, 0.0).to(tl.float32))
     sine = tl.where(is_value, 0.0, tl.load(sin + token * HALF + pair, pair < HALF, 0.0).to(tl.float32))
+    if scales is not None:  # decided when the kernel is compiled
+        scale = tl.where(head < HEADS, tl.load(scales + token).to(tl.float32), 1.0)
+        cosine, sine = cosine * scale, sine * scale
     new_first = (first * cosine - second * sine).to(cache.dtype.element_ty)
     new_second = (second * cosine + first * sine).to(cache.dtype.element_ty)
 
