@@ -1,6 +1,5 @@
 """From settings to the two halves of an `LLM`: a codec and a running engine."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mistral_serve.chat import Codec
@@ -9,7 +8,7 @@ from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 from mistral_serve.weights.checkpoint import Checkpoint, fetch_weights, find_checkpoint
 from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.files import StoredTensors, reading_ahead
+from mistral_serve.weights.files import reading_ahead
 from mistral_serve.weights.manifest import check_prepared, likely_folder
 
 if TYPE_CHECKING:
@@ -19,20 +18,23 @@ if TYPE_CHECKING:
 def load(settings: Settings) -> tuple[str, Codec, "EngineThread"]:
     """The model's name, its codec and its engine."""
     with reading_ahead(likely_folder(settings)):
-        from mistral_serve.engine.start import require_room, start_engine  # imports torch
+        # These import torch.
+        from mistral_serve.engine.start import require_room, start_engine
+        from mistral_serve.weights.source import read_tensors
 
         _require_gpu_for_the_default_model(settings)
         # All that the small files can tell is judged before the weights are downloaded.
-        checkpoint = find_checkpoint(settings, weights=False)
+        checkpoint = _find(settings)
         if checkpoint.revision is None:  # a folder, so its weights are there already
             check_prepared(checkpoint.folder)
         require_fit_for_chat(checkpoint.folder, checkpoint.name)
         require_room(servable_config(checkpoint.folder, settings), settings)
         codec = Codec(checkpoint.folder, settings)
 
-        folder = _folder_with_weights(checkpoint, settings)
+        checkpoint = _with_weights(checkpoint, settings)
         # A prepared folder has a config of its own, which says that it is in 4-bit.
-        return checkpoint.name, codec, start_engine(servable_config(folder, settings), StoredTensors(folder), settings)
+        config = servable_config(checkpoint.folder, settings)
+        return checkpoint.name, codec, start_engine(config, read_tensors(checkpoint, config, settings), settings)
 
 
 def _require_gpu_for_the_default_model(settings: Settings) -> None:
@@ -45,13 +47,16 @@ def _require_gpu_for_the_default_model(settings: Settings) -> None:
         )
 
 
-def _folder_with_weights(checkpoint: Checkpoint, settings: Settings) -> Path:
-    if settings.prepared_dir:
-        from mistral_serve.weights.prepare import prepared_folder
+def _find(settings: Settings) -> Checkpoint:
+    if not settings.prepared_dir:
+        return find_checkpoint(settings, weights=False)
+    from mistral_serve.weights.volume import copy_or_source
 
-        folder = prepared_folder(checkpoint, settings)
-    else:
-        folder = fetch_weights(checkpoint, settings)
-    if checkpoint.revision and folder == checkpoint.folder:  # a prepared folder may have been put on the hub
-        check_prepared(folder)
-    return folder
+    return copy_or_source(settings)
+
+
+def _with_weights(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    from mistral_serve.weights.prepare import prepared_folder
+
+    folder = prepared_folder(checkpoint, settings) if settings.prepared_dir else fetch_weights(checkpoint, settings)
+    return checkpoint if folder == checkpoint.folder else Checkpoint(checkpoint.name, None, folder)

@@ -1,124 +1,181 @@
 """From the `model` setting to a folder, with no more downloaded than is needed."""
 
+import hashlib
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 from mistral_serve.errors import SetupError
-from mistral_serve.settings import DEFAULT_MODEL, Settings
+from mistral_serve.settings import Settings
+from mistral_serve.weights.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, combined_folder, read_adapter_config
+from mistral_serve.weights.hub import DEMO_MODEL as DEMO_MODEL
+from mistral_serve.weights.hub import PINNED_REVISIONS as PINNED_REVISIONS
+from mistral_serve.weights.hub import HubError, published_files
+from mistral_serve.weights.hub import HubModel as HubModel
 
-DEMO_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PINNED_REVISIONS = {DEFAULT_MODEL: "68faf511d618ef198fef186659617cfd2eb8e33a"}
+log = logging.getLogger(__name__)
 
+MANIFEST = "prepared.json"
 CONFIG_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 SYSTEM_PROMPT = "SYSTEM_PROMPT.txt"
 SMALL_FILES = [*CONFIG_FILES, SYSTEM_PROMPT]
 # Not *.safetensors: Mistral's repositories hold the same weights twice, the second time as consolidated.safetensors.
-WEIGHT_FILES = ["model*.safetensors"]
+WEIGHT_FILES = "model*.safetensors"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # the hub id, or the folder as the user gave it
     revision: str | None  # the hub's commit; None for a folder
-    folder: Path
-
-
-@dataclass(frozen=True)
-class HubModel:
-    """What to ask the hub for."""
-
-    name: str
-    revision: str | None
-    token: str | None
-
-    @classmethod
-    def of(cls, settings: Settings) -> "HubModel":
-        name = DEMO_MODEL if settings.model == "demo" else settings.model
-        token = settings.hf_token.get_secret_value() if settings.hf_token else None
-        return cls(name, settings.revision or PINNED_REVISIONS.get(name), token)
-
-    @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        """Turn whatever the hub's client raises about this model into a `SetupError`."""
-        import httpx2
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except errors.HFValidationError:
-            raise SetupError(f"model: {self.name!r} is neither a folder nor a hub id such as {DEMO_MODEL}") from None
-        except errors.RevisionNotFoundError:
-            raise SetupError(f"revision: {self.name} has no revision {self.revision}") from None
-        except (OSError, httpx2.HTTPError) as error:
-            raise SetupError(_explain_hub_error(self.name, error)) from error
+    folder: Path  # has the config and the tokenizer, and also the weights unless there is a base
+    adapter: Path | None = None  # the folder of a LoRA adapter
+    base: "Checkpoint | None" = None  # what that is merged into, which may lie in the same folder
 
 
 def find_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     """Locate the model's config and tokenizer, and with `weights` its weights too. A hub model is downloaded."""
     model = HubModel.of(settings)
-    name, path = model.name, Path(model.name).expanduser()
-    if path.is_dir():
-        checkpoint = Checkpoint(name, None, path.resolve())
-    elif path.exists() or name.startswith(("/", ".", "~")):
-        raise SetupError(f"model: there is no folder {name}")
-    else:
-        folder = _download(model, SMALL_FILES)
-        checkpoint = Checkpoint(name, folder.name, folder)
-
-    if not (checkpoint.folder / "config.json").is_file():
-        raise SetupError(f"model: {name} has no config.json, so it is not a model in transformers' layout")
+    checkpoint = _locate(model)
+    if _has_adapter(checkpoint):
+        base = checkpoint if _has_weights(checkpoint) else _find_base(checkpoint, model.token)
+        _require_config(base)
+        files = [*portable_files(base.folder), *portable_files(checkpoint.folder)]
+        folder = combined_folder(base.folder, checkpoint.folder, files)
+        checkpoint = replace(checkpoint, folder=folder, adapter=checkpoint.folder, base=base)
+    _require_config(checkpoint)
     if weights:
         fetch_weights(checkpoint, settings)
     return checkpoint
 
 
 def fetch_weights(checkpoint: Checkpoint, settings: Settings) -> Path:
-    """The checkpoint's folder, with its weights in it. They are those of its commit, even if the branch has moved."""
+    """Get the weights of the checkpoint's commit, even if the branch has moved since. Returns its folder."""
     if checkpoint.revision:
-        _download(replace(HubModel.of(settings), revision=checkpoint.revision), WEIGHT_FILES)
-    if not any(checkpoint.folder.glob(WEIGHT_FILES[0])):
+        model = HubModel(checkpoint.name, checkpoint.revision, HubModel.of(settings).token)
+        model.download([ADAPTER_WEIGHTS if checkpoint.base else WEIGHT_FILES])
+    if checkpoint.base:
+        fetch_weights(checkpoint.base, settings)
+    elif not any(checkpoint.folder.glob(WEIGHT_FILES)):
         raise SetupError(
-            f"model: {checkpoint.name} has no {WEIGHT_FILES[0]} files; other weight formats are not supported"
+            f"model: {checkpoint.name} has no {WEIGHT_FILES} files; other weight formats are not supported"
         )
     return checkpoint.folder
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder that a model's name means, or None if it is for the hub to say."""
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return path.resolve()
+        if not (path.exists() or name.startswith(("/", ".", "~"))):
+            return None
+    except (OSError, RuntimeError) as error:  # such as too long a name, or the home of an unknown user
+        raise SetupError(f"model: {name:.200} cannot be opened: {error!s:.200}") from None
+    raise SetupError(f"model: there is no folder {name}")
 
 
 def files_matching(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
-def folder_fingerprint(folder: Path) -> list[tuple[str, int, int]]:
+def portable_files(folder: Path) -> list[Path]:
+    """The small files that stay true when the weights are written anew."""
+    files = files_matching(folder, SMALL_FILES)
+    return [path for path in files if path.name not in (ADAPTER_CONFIG, MANIFEST) and not path.match("*.index.json")]
+
+
+def folder_fingerprint(folder: Path) -> list[tuple[str, int, int | str]]:
     """What stands in for a folder's revision: its files' names, sizes and times. Hashing 48 GB would take minutes.
 
-    Prepared folders and batch journals store digests of this, so its form is part of both formats.
+    Prepared folders and batch journals store digests of this, so its form is part of both formats. A file may join it
+    only where it changes the answers: an adapter, and the system prompt of a model that thinks.
     """
-    files = files_matching(folder, CONFIG_FILES + WEIGHT_FILES)
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    files = files_matching(folder, [*CONFIG_FILES, WEIGHT_FILES])
+    files += [path for path in files_matching(folder, [SYSTEM_PROMPT]) if _asks_for_thinking(path)]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    # All adapters of one training run have the same size, and an image or an archive may give them the same time.
+    hashed = [(path.name, path.stat().st_size, _sha256(path)) for path in files_matching(folder, [ADAPTER_WEIGHTS])]
+    return [*stamps, *hashed]
 
 
-def _download(model: HubModel, patterns: list[str]) -> Path:
-    os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")  # the hub's fast transfer
-    from huggingface_hub import snapshot_download
+def _asks_for_thinking(system_prompt: Path) -> bool:
+    return bool(re.search(rb"\[THINK\]|<think>", system_prompt.read_bytes()))
 
-    with model.explaining_errors():
-        folder = snapshot_download(
-            model.name, revision=model.revision, token=model.token, allow_patterns=patterns, ignore_patterns="*/*"
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _locate(model: HubModel) -> Checkpoint:
+    if folder := local_folder(model.name):
+        return Checkpoint(model.name, None, folder)
+    try:
+        folder = model.download(SMALL_FILES)
+    except HubError as error:
+        # A cache that an earlier release filled has all but the system prompt, and must go on working offline.
+        try:
+            folder = model.download(CONFIG_FILES, cached_only=True)
+        except HubError:
+            raise error from None
+        log.warning("%s could not be downloaded, so %s goes without it", SYSTEM_PROMPT, model.name)
+    return Checkpoint(model.name, folder.name, folder)
+
+
+def _require_config(checkpoint: Checkpoint) -> None:
+    if not (checkpoint.folder / "config.json").is_file():
+        raise SetupError(
+            f"model: {checkpoint.name} has no config.json, so it is not a model in transformers' layout, "
+            f"and no {ADAPTER_CONFIG} with {ADAPTER_WEIGHTS}, so it is not a PEFT adapter"
         )
-    return Path(str(folder))
 
 
-def _explain_hub_error(name: str, error: BaseException) -> str:
-    # Where the hub refuses, the client looks in its cache, and reports that miss with the refusal as its cause.
-    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
-    status = next((response.status_code for response in responses if response is not None), None)
-    if status in (401, 403):
-        return (
-            f"model: the hub refused {name} (HTTP {status}), so it is gated, private or misspelt. Accept its terms at "
-            f"https://huggingface.co/{name}, and set HF_TOKEN to a read token of that account."
+def _file_names(checkpoint: Checkpoint) -> set[str]:
+    """Those that are yet to be downloaded too."""
+    published = published_files(checkpoint.name, checkpoint.revision) if checkpoint.revision else []
+    return {*published, *(path.name for path in checkpoint.folder.iterdir())}
+
+
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    return any(fnmatch(name, WEIGHT_FILES) for name in _file_names(checkpoint))
+
+
+def _has_adapter(checkpoint: Checkpoint) -> bool:
+    if not (checkpoint.folder / ADAPTER_CONFIG).is_file():
+        return False
+    names = _file_names(checkpoint)
+    if ADAPTER_WEIGHTS in names:
+        read_adapter_config(checkpoint.folder)
+        return True
+    if "adapter_model.bin" in names or not _has_weights(checkpoint):
+        raise SetupError(f"model: {checkpoint.name} has no {ADAPTER_WEIGHTS}; save the adapter again with PEFT")
+    # People leave the config beside weights that they have merged.
+    log.warning("%s has %s and no %s, so no adapter is merged", checkpoint.name, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    return False
+
+
+def _find_base(adapter: Checkpoint, token: str | None) -> Checkpoint:
+    config = read_adapter_config(adapter.folder)
+    way_out = f"Its base is the base_model_name_or_path in {adapter.folder / ADAPTER_CONFIG}."
+    name = config.base_model_name_or_path
+    if not name:
+        raise SetupError(f"model: the adapter {adapter.name} names no base. {way_out}")
+    # A relative path is tried from the adapter first, so that the two can be moved together.
+    if adapter.revision is None and os.path.isdir(adapter.folder / name):
+        name = os.path.normpath(adapter.folder / name)
+    try:
+        base = _locate(HubModel(name, config.revision or PINNED_REVISIONS.get(name), token))
+    except SetupError as error:
+        raise type(error)(f"{error}\n{adapter.name} is an adapter. {way_out}") from None
+    if _has_adapter(base):
+        raise SetupError(
+            f"model: the base of {adapter.name}, {name}, has an adapter too; `prepare` it first. {way_out}"
         )
-    if status == 404:
-        return f"model: there is no folder {name}, and the hub has no such model; check the spelling"
-    return f"model: {name} could not be downloaded: {error}"
+    return base

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import Checkpoint, HubModel, folder_fingerprint
+from mistral_serve.weights.checkpoint import MANIFEST, Checkpoint, folder_fingerprint
+from mistral_serve.weights.hub import HubModel
 
-MANIFEST = "prepared.json"
 FORMAT_VERSION = 1
 
 
@@ -24,28 +24,38 @@ class Recipe(BaseModel, frozen=True):
     revision: str
     quantization: str
     dtype: str
+    base: str | None = None  # an adapter's, as model@revision
 
 
 class _Versioned(BaseModel):
     format_version: int
 
 
-class _Manifest(_Versioned):
+class Manifest(_Versioned):
     recipe: Recipe
+    asked_for: str | None = None  # the branch, tag or commit that led to the recipe's revision
     # Bytes by name. Only the weights are listed: people mend a chat template or a stop token by hand.
     weights: dict[str, int]
 
 
 def recipe_for(source: Checkpoint, quantization: str, dtype: str) -> Recipe:
-    if source.revision:
-        return Recipe(model=source.name, revision=source.revision, quantization=quantization, dtype=dtype)
-    revision = _digest(folder_fingerprint(source.folder))
-    return Recipe(model=source.folder.name, revision=revision, quantization=quantization, dtype=dtype)
+    model, revision = _origin(source)
+    base = "@".join(_origin(source.base)) if source.base else None
+    return Recipe(model=model, revision=revision, quantization=quantization, dtype=dtype, base=base)
+
+
+def _origin(source: Checkpoint) -> tuple[str, str]:
+    folder = source.adapter or source.folder
+    return (source.name, source.revision) if source.revision else (folder.name, folder_revision(folder))
+
+
+def folder_revision(folder: Path) -> str:
+    return _digest(folder_fingerprint(folder))
 
 
 def folder_name(recipe: Recipe) -> str:
     """One name for each recipe and format, so that old and new deployments can share a volume."""
-    digest = _digest([FORMAT_VERSION, recipe.model_dump()])
+    digest = _digest([FORMAT_VERSION, recipe.model_dump(exclude_none=True)])
     return f"{_short_name(recipe.model)}-{recipe.quantization}-{recipe.dtype}-{digest}"
 
 
@@ -70,17 +80,27 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def write_manifest(folder: Path, recipe: Recipe) -> None:
+def write_manifest(folder: Path, recipe: Recipe, asked_for: str) -> None:
     weights = {path.name: path.stat().st_size for path in sorted(folder.glob("model*.safetensors*"))}
-    manifest = _Manifest(format_version=FORMAT_VERSION, recipe=recipe, weights=weights)
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    manifest = Manifest(format_version=FORMAT_VERSION, recipe=recipe, asked_for=asked_for, weights=weights)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8")
 
 
 def check_prepared(folder: Path) -> Recipe | None:
     """Refuse a prepared folder of a newer format, or with a shard missing or cut. Any other folder gives None."""
+    return read_manifest(folder).recipe if (folder / MANIFEST).exists() else None
+
+
+def is_whole(folder: Path, recipe: Recipe) -> bool:
+    try:
+        return read_manifest(folder).recipe == recipe
+    except (SetupError, OSError):
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """That of a whole folder. Any other is refused."""
     path, way_out = folder / MANIFEST, "copy the folder again, or delete it and run `mistral-serve prepare`"
-    if not path.exists():
-        return None
     try:
         content = path.read_bytes()
         if (version := _Versioned.model_validate_json(content).format_version) > FORMAT_VERSION:
@@ -88,7 +108,7 @@ def check_prepared(folder: Path) -> Recipe | None:
                 f"model: {folder} is a prepared folder of format {version}, and this release reads format "
                 f"{FORMAT_VERSION}; upgrade mistral-serve, or prepare the model again with this release"
             )
-        manifest = _Manifest.model_validate_json(content)
+        manifest = Manifest.model_validate_json(content)
     except (OSError, ValidationError):
         raise SetupError(f"model: {path} is damaged or unreadable; {way_out}") from None
     for name, size in manifest.weights.items():
@@ -96,4 +116,4 @@ def check_prepared(folder: Path) -> Recipe | None:
             raise SetupError(f"model: {folder / name} is missing; {way_out}")
         if (found := (folder / name).stat().st_size) != size:
             raise SetupError(f"model: {folder / name} has {found:,} bytes instead of {size:,}; {way_out}")
-    return manifest.recipe
+    return manifest

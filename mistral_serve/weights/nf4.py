@@ -116,6 +116,18 @@ def quantize(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix
     return Matrix4bit(packed, absmax, (matrix.shape[0], matrix.shape[1]))
 
 
+def round_at_random(matrix: Tensor, generator: torch.Generator) -> None:
+    """Move each float32 weight to the NF4 value below or above it, with odds that leave its mean where it was."""
+    values = torch.tensor(VALUES, device=matrix.device)
+    for blocks in matrix.view(-1, BLOCK).split(16 * _VALUES_AT_ONCE // BLOCK):
+        absmax = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+        scaled = blocks / absmax
+        above = torch.bucketize(scaled, values).clamp(1, len(VALUES) - 1)
+        low, high = values[above - 1], values[above]
+        chance = torch.rand(blocks.shape, generator=generator, device=matrix.device)
+        blocks.copy_(torch.where(chance < (scaled - low) / (high - low), high, low) * absmax)
+
+
 def stack(parts: list[Matrix4bit]) -> Matrix4bit:
     """One matrix with the rows of all. If each part is whole blocks, every value stays bit for bit the same."""
     packed, absmax = torch.cat([part.packed for part in parts]), torch.cat([part.absmax for part in parts])
@@ -137,12 +149,17 @@ def to_stored(key: str, matrix: Matrix4bit, dtype: torch.dtype) -> dict[str, Ten
     return {key: matrix.packed.cpu()} | {f"{key}.{name}": part for name, part in state.as_dict(packed=True).items()}
 
 
+def stored_state(key: str, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    """How bitsandbytes describes the 4-bit matrix under this key, or None if what is stored there is not one."""
+    states = [name for name in (f"{key}.{_STATE}nf4", f"{key}.{_STATE}fp4") if name in tensors]
+    return json.loads(bytes(tensors[states[0]].tolist())) if states else None
+
+
 def from_stored(key: str, tensors: Mapping[str, Tensor]) -> Matrix4bit | None:
     """The 4-bit matrix under this key, or None if what is stored there is not one."""
-    states = [name for name in (f"{key}.{_STATE}nf4", f"{key}.{_STATE}fp4") if name in tensors]
-    if not states:
+    state = stored_state(key, tensors)
+    if state is None:
         return None
-    state = json.loads(bytes(tensors[states[0]].tolist()))
     absmax = tensors[f"{key}.absmax"]
     if "nested_offset" in state:  # double quantization gives each matrix its own offset, so it is undone for stacking
         scales = tensors[f"{key}.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(absmax)]

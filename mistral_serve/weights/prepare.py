@@ -14,16 +14,19 @@ from mistral_serve.hardware import choose_device, choose_dtype
 from mistral_serve.settings import Settings
 from mistral_serve.weights import nf4
 from mistral_serve.weights.checkpoint import (
-    SMALL_FILES,
+    MANIFEST,
     Checkpoint,
     fetch_weights,
     files_matching,
     find_checkpoint,
+    portable_files,
 )
 from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.files import INDEX, StoredTensors, weight_files
-from mistral_serve.weights.manifest import MANIFEST, Recipe, check_prepared, folder_name, recipe_for, write_manifest
+from mistral_serve.weights.files import INDEX, weight_files
+from mistral_serve.weights.hub import HubModel
+from mistral_serve.weights.manifest import Recipe, check_prepared, folder_name, is_whole, recipe_for, write_manifest
 from mistral_serve.weights.shards import plan_shards, write_shards
+from mistral_serve.weights.source import read_tensors
 from mistral_serve.weights.staging import discard, one_writer, staged
 
 log = logging.getLogger(__name__)
@@ -50,20 +53,18 @@ def prepare(settings: Settings, folder: Path) -> Path:
 
 def prepared_folder(source: Checkpoint, settings: Settings) -> Path:
     """The folder to load, found or made under `settings.prepared_dir`. If that volume is no use, the model's own."""
-    assert settings.prepared_dir
     if source.revision is None and (source.folder / MANIFEST).exists():
         return source.folder
-    dtype = choose_dtype(settings, choose_device(settings))
-    recipe = recipe_for(source, settings.quantization, str(dtype).removeprefix("torch."))
-    folder = Path(settings.prepared_dir).expanduser().resolve() / folder_name(recipe)
+    recipe = recipe_for(source, settings.quantization, dtype_on_volume(settings))
+    folder = volume_of(settings) / folder_name(recipe)
     try:
-        if not _is_whole(folder, recipe):
+        if not is_whole(folder, recipe):
             # Loading afresh is no slower than waiting for the replica that is at work, and cannot hang on it.
             with one_writer(folder.parent, wait=False):
-                if folder.exists() and not _is_whole(folder, recipe):
+                if folder.exists() and not is_whole(folder, recipe):
                     log.warning("%s is damaged, and is made again", folder)
                     discard(folder)
-                if not _is_whole(folder, recipe):
+                if not is_whole(folder, recipe):
                     _make(folder, source, recipe, settings)
         return folder
     except BlockingIOError:
@@ -73,11 +74,14 @@ def prepared_folder(source: Checkpoint, settings: Settings) -> Path:
     return fetch_weights(source, settings)
 
 
-def _is_whole(folder: Path, recipe: Recipe) -> bool:
-    try:
-        return check_prepared(folder) == recipe
-    except SetupError:
-        return False
+def volume_of(settings: Settings) -> Path:
+    assert settings.prepared_dir
+    return Path(settings.prepared_dir).expanduser().resolve()
+
+
+def dtype_on_volume(settings: Settings) -> str:
+    """A volume's copy is made for the machine at hand."""
+    return str(choose_dtype(settings, choose_device(settings))).removeprefix("torch.")
 
 
 def _is_done(folder: Path, recipe: Recipe) -> bool:
@@ -87,7 +91,7 @@ def _is_done(folder: Path, recipe: Recipe) -> bool:
     if found := check_prepared(folder):
         if found == recipe:
             return True
-        differences = ", ".join(f"{name} {value}" for name, value in found if value != getattr(recipe, name))
+        differences = ", ".join(f"{name} {value or 'none'}" for name, value in found if value != getattr(recipe, name))
         raise SetupError(f"{folder} was prepared with {differences}; delete it, or name another folder")
     if not folder.is_dir() or any(folder.iterdir()):
         raise SetupError(f"{folder} exists and is not an empty folder; name a new one, such as {folder / 'model'}")
@@ -97,32 +101,30 @@ def _is_done(folder: Path, recipe: Recipe) -> bool:
 
 
 def _make(folder: Path, source: Checkpoint, recipe: Recipe, settings: Settings) -> None:
-    origin = fetch_weights(source, settings)
-    check_prepared(origin)
+    fetch_weights(source, settings)
     log.info("Preparing %s (%s, %s) in %s", source.name, recipe.quantization, recipe.dtype, folder)
     try:
         with staged(folder) as partial:
-            _write_model(origin, partial, recipe, settings)
-            write_manifest(partial, recipe)
+            _write_model(source, partial, recipe, settings)
+            write_manifest(partial, recipe, asked_for=HubModel.of(settings).revision or "main")
     except OSError:
-        if not _is_whole(folder, recipe):  # a machine that does not see our lock may have been faster
+        if not is_whole(folder, recipe):  # a machine that does not see our lock may have been faster
             raise
 
 
-def _write_model(origin: Path, folder: Path, recipe: Recipe, settings: Settings) -> None:
-    for path in files_matching(origin, SMALL_FILES):
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)
-    model = servable_config(origin, settings)
+def _write_model(source: Checkpoint, folder: Path, recipe: Recipe, settings: Settings) -> None:
+    for path in portable_files(source.folder):
+        shutil.copyfile(path, folder / path.name)
+    model = servable_config(source.folder, settings)
+    tensors = read_tensors(source, model, settings)
     if model.stored_in_4_bit:  # quantizing twice would only add error
-        files = weight_files(origin) + files_matching(origin, [INDEX])
+        files = weight_files(source.folder) + files_matching(source.folder, [INDEX])
         _require_room(folder, sum(path.stat().st_size for path in files))
         for path in files:
             shutil.copyfile(path, folder / path.name)
         return
 
     dtype, quantize = getattr(torch, recipe.dtype), recipe.quantization == "nf4"
-    tensors = StoredTensors(origin)
     shards = plan_shards(tensors, quantize, dtype)
     _require_room(folder, sum(entry.size for shard in shards for entry in shard))
     write_shards(tensors, shards, folder, dtype, choose_device(settings))
@@ -130,6 +132,7 @@ def _write_model(origin: Path, folder: Path, recipe: Recipe, settings: Settings)
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
         section.pop("torch_dtype", None)
         section["dtype"] = recipe.dtype
+    config.pop("quantization_config", None)  # that of FP8
     if quantize:
         config["quantization_config"] = nf4.quantization_config(model.vision_modules, dtype).to_dict()
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

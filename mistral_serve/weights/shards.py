@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from mistral_serve.weights import nf4
-from mistral_serve.weights.files import INDEX, StoredTensors
+from mistral_serve.weights.files import INDEX, Tensors
 from mistral_serve.weights.load import is_quantized
 
 SHARD_BYTES = 1 << 30  # what is held in memory before it is written
@@ -25,7 +25,7 @@ class Entry:
     size: int  # in bytes once prepared, give or take the header
 
 
-def plan_shards(source: StoredTensors, quantize: bool, dtype: torch.dtype) -> list[list[Entry]]:
+def plan_shards(source: Tensors, quantize: bool, dtype: torch.dtype) -> list[list[Entry]]:
     """Share the weights out among new shards, from the files' headers alone."""
     shards: list[list[Entry]] = [[]]
     for key, shape in source.shapes.items():
@@ -38,7 +38,7 @@ def plan_shards(source: StoredTensors, quantize: bool, dtype: torch.dtype) -> li
 
 
 def write_shards(
-    source: StoredTensors, shards: list[list[Entry]], folder: Path, dtype: torch.dtype, device: torch.device
+    source: Tensors, shards: list[list[Entry]], folder: Path, dtype: torch.dtype, device: torch.device
 ) -> None:
     weight_map: dict[str, str] = {}
     total = sum(entry.size for shard in shards for entry in shard)
@@ -63,4 +63,4 @@ def write_shards(
 def _convert(entry: Entry, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> dict[str, torch.Tensor]:
     if entry.quantized:
         return nf4.to_stored(entry.key, nf4.quantize(tensor, dtype, device), dtype)
-    return {entry.key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
+    return {entry.key: tensor.to("cpu", dtype) if tensor.is_floating_point() else tensor}

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from mistral_serve import LLM, Settings
-from mistral_serve.weights.config import FAMILIES
+from mistral_serve.weights.families import FAMILIES
 from mistral_serve.weights.nf4 import quantization_config
 from mistral_serve.weights.prepare import prepare
 from tests.support import pictures

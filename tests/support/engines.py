@@ -13,15 +13,18 @@ from mistral_serve.engine.start import build_engine
 from mistral_serve.model.batch import Span
 from mistral_serve.paging import blocks_for
 from mistral_serve.tokens import Prompt
+from mistral_serve.weights.checkpoint import find_checkpoint
 from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.files import StoredTensors
+from mistral_serve.weights.source import read_tensors
 
 EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "kv_cache_tokens": 2048}
 
 
 def engine_for(folder, **settings):
-    settings = Settings(**EXACT | settings)
-    return build_engine(servable_config(folder, settings), StoredTensors(folder), settings)
+    settings = Settings(**EXACT | settings | {"model": str(folder)})
+    checkpoint = find_checkpoint(settings, weights=False)
+    config = servable_config(checkpoint.folder, settings)
+    return build_engine(config, read_tensors(checkpoint, config, settings), settings)
 
 
 def request(prompt, max_tokens, on_token=lambda token: False, **sampling):

@@ -1,16 +1,13 @@
 """Downloads, by the real hub client from a stand-in on loopback."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from mistral_serve import Settings, SetupError
 from mistral_serve.settings import DEFAULT_MODEL
-from mistral_serve.weights.checkpoint import PINNED_REVISIONS, find_checkpoint
+from mistral_serve.weights.checkpoint import CONFIG_FILES, find_checkpoint
+from mistral_serve.weights.hub import PINNED_REVISIONS, HubError, HubModel
+from tests.weights.hub import FAULTS, TOKEN
 
 COMMIT = PINNED_REVISIONS[DEFAULT_MODEL]
 SMALL = {"config.json", "tekken.json", "SYSTEM_PROMPT.txt", "model.safetensors.index.json"}
@@ -18,59 +15,9 @@ SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 FILES = SMALL | SHARDS | {"consolidated.safetensors", "README.md", "onnx/config.json"}
 
 
-class GatedHub(BaseHTTPRequestHandler):
-    """Like the real hub, it lists a gated model's files to anyone and serves them only for a token."""
-
-    def do_GET(self):
-        if DEFAULT_MODEL not in self.path:
-            return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if COMMIT not in self.path:
-            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        if "/tree/" in self.path:
-            tree = [{"type": "file", "path": name, "size": len(name), "oid": self.digest(name)} for name in FILES]
-            return self.answer(200, json.dumps(tree).encode())
-        if self.path.startswith("/api/"):
-            info = {"id": DEFAULT_MODEL, "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
-            return self.answer(200, json.dumps(info).encode())
-        if self.headers["Authorization"] != "Bearer hf_right":
-            return self.answer(403 if self.headers["Authorization"] else 401, b"{}", {"X-Error-Code": "GatedRepo"})
-        name = self.path.partition(f"{COMMIT}/")[2]
-        self.answer(200, name.encode(), {"ETag": f'"{self.digest(name)}"', "X-Repo-Commit": COMMIT})
-
-    do_HEAD = do_GET
-
-    def digest(self, name):
-        return hashlib.sha1(name.encode()).hexdigest()
-
-    def answer(self, status, body, headers=()):
-        self.send_response(status)
-        for header in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        for name, value in {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": template,
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        yield
-        server.shutdown()
+def _published(hub):
+    hub.publish(DEFAULT_MODEL, {name: name.encode() for name in FILES}, commit=COMMIT, gated=True)
 
 
 def files_of(checkpoint):
@@ -78,8 +25,8 @@ def files_of(checkpoint):
 
 
 def test_only_the_needed_files_of_the_pinned_revision_are_downloaded(monkeypatch):
-    assert files_of(find_checkpoint(Settings(hf_token="hf_right"), weights=False)) == SMALL
-    monkeypatch.setenv("HF_TOKEN", "hf_right")
+    assert files_of(find_checkpoint(Settings(hf_token=TOKEN), weights=False)) == SMALL
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
     checkpoint = find_checkpoint(Settings(), weights=True)
     assert (files_of(checkpoint), checkpoint.revision) == (SMALL | SHARDS, COMMIT)
 
@@ -93,6 +40,8 @@ def test_only_the_needed_files_of_the_pinned_revision_are_downloaded(monkeypatch
         ({"model": "nobody/nothing"}, "no such model"),
         ({"model": "not a name"}, "neither a folder nor a hub id"),
         ({"model": "./missing"}, "no folder ./missing"),
+        ({"model": "~nobody-here/model"}, "cannot be opened"),
+        ({"model": "long" * 2000}, "cannot be opened"),
     ],
 )
 def test_a_model_that_cannot_be_had_says_why(settings, message):
@@ -106,3 +55,54 @@ def test_a_folder_that_is_no_model_says_what_it_lacks(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(SetupError, match="safetensors"):
         find_checkpoint(Settings(model=str(tmp_path)), weights=True)
+
+
+STAGES = {
+    "naming the commit": lambda request: "/revision/" in request.path or request.path.endswith("/acme/tiny"),
+    "listing the files": lambda request: "/tree/" in request.path,
+    "describing a file": lambda request: request.command == "HEAD",
+    "sending a file": lambda request: request.command == "GET" and "/resolve/" in request.path,
+}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_fault_of_the_hub_is_an_error_that_names_the_model(hub, monkeypatch, stage, fault):
+    hub.publish("acme/tiny", {"config.json": b"{ }"})
+    hub.fault = lambda request: STAGES[stage](request) and FAULTS[fault](request)
+    if fault == "silence":
+        for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+            monkeypatch.setattr(constants, name, 0.05)
+        monkeypatch.setattr(file_download, "_ETAG_RETRY_TIMEOUT", 0.05)
+    with pytest.raises(SetupError, match="acme/tiny"):
+        find_checkpoint(Settings(model="acme/tiny"), weights=False)
+
+
+def test_an_endpoint_that_is_no_url_is_named(monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", "http://127.0.0.1:port")
+    with pytest.raises(HubError, match=r"127\.0\.0\.1:port.*HF_ENDPOINT"):
+        find_checkpoint(Settings(), weights=False)
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "hub").touch()
+    with pytest.raises(HubError, match=str(tmp_path / "hub")):
+        find_checkpoint(Settings(hf_token=TOKEN), weights=False)
+
+
+def test_a_token_may_end_in_a_line_break():
+    assert find_checkpoint(Settings(hf_token=f"{TOKEN}\n"), weights=False).revision == COMMIT
+
+
+@pytest.mark.parametrize("token", ["hf_secret\nmore", "\u201chf_secret\u201d"])
+def test_a_mangled_token_is_named_and_never_shown(token):
+    with pytest.raises(HubError, match="token has a character") as caught:
+        find_checkpoint(Settings(hf_token=token), weights=False)
+    assert "secret" not in str(caught.value)
+
+
+def test_a_cache_with_no_system_prompt_still_works_offline(monkeypatch, caplog):
+    HubModel(DEFAULT_MODEL, COMMIT, TOKEN).download(CONFIG_FILES)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert files_of(find_checkpoint(Settings(), weights=False)) == SMALL - {"SYSTEM_PROMPT.txt"}
+    assert "goes without it" in caplog.text

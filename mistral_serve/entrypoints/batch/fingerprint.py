@@ -6,7 +6,8 @@ from typing import Any
 
 from mistral_serve.schemas import ChatRequest, Message
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import PINNED_REVISIONS, find_checkpoint, folder_fingerprint
+from mistral_serve.weights.checkpoint import Checkpoint, find_checkpoint, folder_fingerprint
+from mistral_serve.weights.hub import PINNED_REVISIONS
 
 
 def job_key(settings: Settings, request: ChatRequest) -> str:
@@ -25,9 +26,13 @@ def _model(settings: Settings) -> Any:
         # Without asking the hub: where there is no GPU, the default model is refused before any download.
         return [settings.model, PINNED_REVISIONS[settings.model]]
     checkpoint = find_checkpoint(settings, weights=False)
+    return [_version(checkpoint), _version(checkpoint.base)] if checkpoint.base else _version(checkpoint)
+
+
+def _version(checkpoint: Checkpoint) -> Any:
     if checkpoint.revision:
         return [checkpoint.name, checkpoint.revision]
-    return folder_fingerprint(checkpoint.folder)
+    return folder_fingerprint(checkpoint.adapter or checkpoint.folder)
 
 
 def _digest(value: Any) -> str:

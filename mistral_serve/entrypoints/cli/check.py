@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> None:
 
     checkpoint = find_checkpoint(read_settings(args), weights=False)
     report = examine(checkpoint.folder)
+    if checkpoint.base:
+        print(f"This is a LoRA adapter, to be merged into the weights of {checkpoint.base.name}.\n")
     if report.token_ids:
         print(f"The prompt for a sample conversation:\n\n{report.prompt}\n")
         print(f"Its {len(report.token_ids)} token ids: {list(report.token_ids)}")

@@ -1,0 +1,34 @@
+"""A checkpoint in FP8, read as if it were not. An A100 has no FP8 arithmetic, so it runs in NF4 or in 16 bits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mistral_serve.errors import SetupError
+from mistral_serve.weights.files import Tensors
+
+SCALE = "_scale_inv"  # after a weight's key. Despite the name, the weight is multiplied by it
+INPUT_SCALE = ".activation_scale"  # for rounding a matmul's input to FP8, which we never do
+
+
+class Dequantized(Tensors):
+    def __init__(self, stored: Tensors, block: tuple[int, int], device: torch.device) -> None:
+        self.shapes = {key: shape for key, shape in stored.shapes.items() if not key.endswith((SCALE, INPUT_SCALE))}
+        self._stored, self._block, self._device = stored, block, device
+
+    def __getitem__(self, key: str) -> Tensor:
+        weight = self._stored[key]
+        if not (weight.is_floating_point() and weight.itemsize == 1):
+            return weight
+        if key + SCALE not in self._stored:
+            raise SetupError(f"model: its FP8 weight {key} has no scale, {key}{SCALE}; download it again")
+        weight, scales = weight.to(self._device).float(), self._stored[key + SCALE].to(self._device).float()
+        if scales.numel() == 1:
+            return weight.mul_(scales)
+        if list(scales.shape) != [math.ceil(size / side) for size, side in zip(weight.shape, self._block, strict=True)]:
+            raise SetupError(f"model: the scales of {key} do not fit its config's weight_block_size, {self._block}")
+        height, width = self._block
+        for rows, row_scales in zip(weight.split(height), scales, strict=True):
+            rows.mul_(row_scales.repeat_interleave(width)[: weight.shape[1]])
+        return weight

@@ -1,0 +1,25 @@
+"""A checkpoint's tensors as the model that they mean: out of FP8, and with its adapter merged."""
+
+import logging
+
+from mistral_serve.hardware import choose_device
+from mistral_serve.settings import Settings
+from mistral_serve.weights.checkpoint import Checkpoint
+from mistral_serve.weights.config import ModelConfig
+from mistral_serve.weights.files import StoredTensors, Tensors
+from mistral_serve.weights.fp8 import Dequantized
+from mistral_serve.weights.lora import Merged
+from mistral_serve.weights.manifest import check_prepared
+
+log = logging.getLogger(__name__)
+
+
+def read_tensors(checkpoint: Checkpoint, config: ModelConfig, settings: Settings) -> Tensors:
+    """Call `fetch_weights` first."""
+    base, device = checkpoint.base or checkpoint, choose_device(settings)
+    check_prepared(base.folder)
+    tensors = Dequantized(StoredTensors(base.folder), config.fp8_block, device)
+    if checkpoint.adapter is None:
+        return tensors
+    log.info("Merging the adapter %s into the weights of %s", checkpoint.name, base.name)
+    return Merged(tensors, checkpoint.adapter, device, for_nf4=settings.quantization == "nf4")

@@ -1,0 +1,250 @@
+"""Adapters that PEFT saved, against PEFT's own merge."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mistral_serve import ChatRequest, Settings, SetupError
+from mistral_serve.entrypoints.batch.fingerprint import job_key
+from mistral_serve.entrypoints.cli import main
+from mistral_serve.weights import nf4
+from mistral_serve.weights.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mistral_serve.weights.checkpoint import find_checkpoint, folder_fingerprint
+from mistral_serve.weights.files import StoredTensors
+from mistral_serve.weights.manifest import check_prepared
+from mistral_serve.weights.prepare import prepare, prepared_folder
+from tests.support import family, models
+from tests.support.engines import engine_for
+from tests.weights.oracle import PICTURE, TEXT, ours, theirs
+
+PROMPTS = [TEXT, PICTURE]
+# PEFT takes the outer config's word that the head is tied.
+pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+
+
+@pytest.fixture(scope="module")
+def saved(miniature, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return folder, theirs(family.adapter(miniature, folder).merge_and_unload(), PROMPTS)
+
+
+@pytest.fixture
+def adapter(saved, tmp_path):
+    return shutil.copytree(saved[0], tmp_path / "adapter")
+
+
+@pytest.fixture
+def expected(saved):
+    return saved[1]
+
+
+def rewrite(adapter, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(adapter / ADAPTER_WEIGHTS).items()}
+    save_file(change(tensors), adapter / ADAPTER_WEIGHTS)
+
+
+def renamed(tensors, old, new):
+    return {re.sub(old, new, key): tensor for key, tensor in tensors.items()}
+
+
+def without(tensors, part):
+    return {key: tensor for key, tensor in tensors.items() if part not in key}
+
+
+def test_an_adapters_base_is_found_and_the_tokens_are_pefts(adapter, expected, miniature):
+    assert ours(adapter, PROMPTS) == expected
+    assert ours(miniature, [TEXT]) != expected[:1]
+
+
+def test_an_unmerged_tower_would_be_caught(adapter, expected):
+    rewrite(adapter, lambda tensors: without(tensors, "vision_tower"))
+    text, picture = ours(adapter, PROMPTS)
+    assert text == expected[0]
+    assert picture != expected[1]
+
+
+def test_the_key_names_of_old_transformers(adapter, expected):
+    rewrite(adapter, lambda tensors: renamed(tensors, r"model\.language_model\.", "language_model.model."))
+    rewrite(adapter, lambda tensors: renamed(tensors, r"model\.model\.vision_tower", "model.vision_tower"))
+    assert {key.split(".")[2] for key in StoredTensors(adapter / ADAPTER_WEIGHTS)} == {"language_model", "vision_tower"}
+    assert ours(adapter, PROMPTS) == expected
+
+
+def test_an_adapter_beside_weights_is_merged_into_those(adapter, expected, miniature):
+    shutil.copytree(miniature, adapter, dirs_exist_ok=True)
+    family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path="/on/another/machine")
+    assert ours(adapter, PROMPTS) == expected
+
+
+def test_a_trainers_copy_of_the_config_does_not_pass_for_the_model(adapter, expected):
+    (adapter / "config.json").write_text(json.dumps({"quantization_config": {"load_in_4bit": True}}))
+    assert ours(adapter, PROMPTS) == expected
+
+
+def test_a_base_may_be_named_from_the_adapter(adapter, expected, miniature):
+    family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=os.path.relpath(miniature, adapter))
+    assert ours(adapter, PROMPTS) == expected
+
+
+OPTIONS = {
+    "rslora and patterns": {
+        "use_rslora": True,
+        "rank_pattern": {"v_proj": 2},
+        "alpha_pattern": {r"^model\.language_model\.layers\.1\..*down_proj": 3, "q_proj": 5},
+    },
+    "dora": {"use_dora": True},
+    "tables and a convolution": {"target_modules": ["embed_tokens", "lm_head", "patch_conv", "linear_1"]},
+    "modules in full": {"modules_to_save": ["lm_head", "multi_modal_projector", "input_layernorm"]},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_each_option_is_merged_as_peft_merges_it(miniature, tmp_path, options):
+    merged = family.adapter(miniature, tmp_path / "adapter", **OPTIONS[options]).merge_and_unload()
+    settings = Settings(model=str(tmp_path / "adapter"), quantization="none", dtype="float32", device="cpu")
+    torch.testing.assert_close(family.reference(prepare(settings, tmp_path / "out")).state_dict(), merged.state_dict())
+
+
+@pytest.mark.parametrize(("layout", "prompts"), [("ministral-3b", PROMPTS), ("magistral-2506", [TEXT])])
+def test_an_adapter_for_a_relative(tmp_path, layout, prompts):
+    merged = family.adapter(family.relative(layout), tmp_path).merge_and_unload()
+    assert ours(tmp_path, prompts) == theirs(merged, prompts)
+
+
+def test_it_is_merged_before_it_is_quantized(miniature, tmp_path):
+    family.adapter(miniature, tmp_path / "adapter").merge_and_unload().save_pretrained(tmp_path / "merged")
+    prepared = prepare(Settings(model=str(tmp_path / "adapter"), dtype="float32", device="cpu"), tmp_path / "out")
+    answers = [ours(tmp_path / name, PROMPTS, quantization="nf4") for name in ("merged", "adapter", "out")]
+    assert answers[0] == answers[1] == answers[2]
+    assert not list(prepared.glob("adapter*"))
+
+
+def test_a_small_change_to_a_4_bit_base_is_not_rounded_away(miniature, tmp_path, monkeypatch):
+    def decoder(folder, **settings):
+        layer = engine_for(folder, **settings).runner.decoder.layers
+        return torch.cat([each.down(torch.eye(192)) for each in layer]).flatten()
+
+    def share_kept():
+        return ((decoder(adapter, quantization="nf4") - before) @ change / (change @ change)).item()
+
+    adapter, base = tmp_path / "adapter", prepare(Settings(model=str(miniature), device="cpu"), tmp_path / "base")
+    family.adapter(miniature, adapter, strength=0.002)
+    family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(base))
+    before = decoder(base, quantization="nf4")
+    change = decoder(adapter, quantization="none") - before
+
+    assert share_kept() == pytest.approx(1, abs=0.1)
+    monkeypatch.setattr(nf4, "round_at_random", lambda *_: None)
+    assert share_kept() < 0.1
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"peft_type": "IA3"},
+        {"bias": "all"},
+        {"lora_bias": True},
+        {"init_lora_weights": "pissa_niter_4"},
+        {"trainable_token_indices": [20]},
+        {"alora_invocation_tokens": [4]},
+        {"layer_replication": [[0, 2], [1, 2]]},
+        {"an_option_of_next_year": True},
+        {"lora_alpha": "many"},
+    ],
+    ids=str,
+)
+def test_an_option_that_we_lack_is_refused_by_name_before_the_base_is_sought(adapter, option):
+    family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path="/nowhere", **option)
+    with pytest.raises(SetupError, match=next(iter(option))):
+        find_checkpoint(Settings(model=str(adapter)), weights=False)
+
+
+def with_base(name):
+    return lambda adapter: family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=name)
+
+
+FAULTS = {
+    "no folder /nowhere\n.*base_model_name_or_path": with_base("/nowhere"),
+    "names no base": with_base(None),
+    "has an adapter too": with_base("."),
+    "has no adapter_model.safetensors": lambda adapter: (adapter / ADAPTER_WEIGHTS).unlink(),
+    "cut off": lambda adapter: (adapter / ADAPTER_WEIGHTS).write_bytes(b"version https://git-lfs"),
+    "adapter_config.json cannot be read": lambda adapter: (adapter / ADAPTER_CONFIG).write_text("{"),
+    "is empty": lambda adapter: rewrite(adapter, lambda tensors: {}),
+    "no weight for .*layers.7": lambda adapter: rewrite(adapter, lambda t: renamed(t, r"layers\.1", "layers.7")),
+    "has the shape": lambda adapter: rewrite(adapter, lambda t: renamed(t, "down_proj", "up_proj")),
+    "only one of the two": lambda adapter: rewrite(adapter, lambda t: without(t, "q_proj.lora_B")),
+    "not a tensor of LoRA's": lambda adapter: rewrite(adapter, lambda t: renamed(t, r"lora_A\.weight", "lora_E")),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_an_adapter_that_cannot_be_merged_says_why(adapter, cause):
+    FAULTS[cause](adapter)
+    with pytest.raises(SetupError, match=cause):
+        engine_for(adapter)
+
+
+def test_a_tied_head_is_not_changed_by_halves(tmp_path):
+    family.adapter(family.relative("ministral-3b"), tmp_path, modules_to_save=["lm_head"])
+    with pytest.raises(SetupError, match="one tied tensor"):
+        engine_for(tmp_path)
+
+
+def test_a_config_left_beside_merged_weights_is_only_a_warning(adapter, miniature, caplog):
+    shutil.copytree(miniature, adapter, dirs_exist_ok=True)
+    (adapter / ADAPTER_WEIGHTS).unlink()
+    assert find_checkpoint(Settings(model=str(adapter)), weights=True).base is None
+    assert "no adapter is merged" in caplog.text
+
+
+def test_the_bases_own_template_beside_an_adapter_leaves_it_with_tekken(adapter):
+    (adapter / "chat_template.jinja").write_text(models.MISTRAL_TEMPLATE + "\n")
+    assert (find_checkpoint(Settings(model=str(adapter)), weights=False).folder / "tekken.json").is_file()
+
+
+def test_another_template_is_the_one_that_is_checked_served_and_prepared(adapter, miniature, tmp_path, capsys):
+    template = models.MISTRAL_TEMPLATE.replace("'[INST]'", "'[INST]Ticket: '")
+    shutil.copy(miniature / "tokenizer_config.json", adapter)
+    family.edit_json(adapter / "tokenizer_config.json", chat_template=template)
+
+    assert main(["check", "--model", str(adapter)]) == 0
+    assert re.search(r"(?s)LoRA adapter.*\[INST\]Ticket: What", capsys.readouterr().out)
+    prepared = prepare(Settings(model=str(adapter), device="cpu"), tmp_path / "out")
+    assert (prepared / "chat_template.jinja").read_text() == template
+    assert not (prepared / "tekken.json").exists()
+    assert (miniature / "tekken.json").exists()
+
+
+def test_prepared_folders_and_journals_tell_adapters_and_bases_apart(adapter, miniature, tmp_path):
+    settings = Settings(model=str(adapter), prepared_dir=str(tmp_path / "volume"), device="cpu")
+    request = ChatRequest(messages=[{"role": "user", "content": "Hi"}])
+
+    def identity():
+        folder = prepared_folder(find_checkpoint(settings, weights=False), settings)
+        assert check_prepared(folder).base.startswith("base@")
+        return folder, job_key(settings, request)
+
+    base = shutil.copytree(miniature, tmp_path / "base")
+    with_base(str(base))(adapter)
+    first = identity()
+    assert identity() == first
+
+    stat = (adapter / ADAPTER_WEIGHTS).stat()
+    (adapter / ADAPTER_WEIGHTS).write_bytes((adapter / ADAPTER_WEIGHTS).read_bytes()[:-4] + bytes(4))
+    os.utime(adapter / ADAPTER_WEIGHTS, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    retrained = identity()
+    family.edit_json(base / "config.json", changed=True)
+    assert len({*first, *retrained, *identity()}) == 6
+
+
+def test_a_system_prompt_joins_a_fingerprint_only_where_it_is_used(tmp_path):
+    (tmp_path / "SYSTEM_PROMPT.txt").write_text("You are {name}.")
+    assert folder_fingerprint(tmp_path) == []
+    (tmp_path / "SYSTEM_PROMPT.txt").write_text("First [THINK]think[/THINK].")
+    assert len(folder_fingerprint(tmp_path)) == 1
