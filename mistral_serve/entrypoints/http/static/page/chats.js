@@ -1,0 +1,115 @@
+// The chats, and which one is open. Whoever alters a chat calls `changed`.
+//
+// A turn is a question with its answer. Turns form a tree: an edit or a retry adds a version beside the old turn, so
+// neither destroys anything. `last` is the turn at which the conversation on screen ends.
+//
+//   chat:  { version, id, used, options, draft, turns, last }
+//   draft: { text, files }, and during an edit { replaces: a turn's id, before: the draft that was put aside }
+//   turn:  { id, parent, text, files, options, answer }
+//   file:  { id, name, type, size }
+
+import { forgetChat, forgetFile, loadChats, newId, onSaveInOtherTab, saveChat } from "./storage.js";
+
+const SAVE_EVERY_MS = 500;
+
+const chats = new Map(loadChats().map((each) => [each.id, each]));
+const unsaved = new Set();
+const listeners = [];
+
+/** A chat's id -> the `turn` that is being answered in it, and the `controller` that stops that. */
+export const running = new Map();
+export let chat = chats.get(location.hash.slice(1)) ?? addChat({});
+
+export const onChange = (listener) => listeners.push(listener);
+export const redraw = () => listeners.forEach((listener) => listener());
+export const isBlank = (draft) => !draft.text.trim() && !draft.files.length;
+export const isUnused = (each) => !each.turns.length && isBlank(each.draft);
+export const turnById = (each, id) => each.turns.find((turn) => turn.id === id);
+export const versionsOf = (turn) => chat.turns.filter((other) => other.parent === turn.parent);
+
+export function emptyDraft() {
+  return { text: "", files: [] };
+}
+
+export function latestFirst() {
+  return [...chats.values()].sort((a, b) => b.used - a.used);
+}
+
+export function changed({ id } = chat) {
+  if (!unsaved.size) setTimeout(save, SAVE_EVERY_MS);
+  unsaved.add(id);
+  redraw();
+}
+
+/** The turns from the first to this one. */
+export function pathTo(each, id) {
+  const path = [];
+  for (let turn = turnById(each, id); turn; turn = turnById(each, turn.parent)) path.unshift(turn);
+  return path;
+}
+
+/** Shows this version, and the newest of what followed it. */
+export function showVersion({ id }) {
+  chat.last = chat.turns.findLast((turn) => pathTo(chat, turn.id).some((earlier) => earlier.id === id)).id;
+  changed();
+}
+
+export function openChat(id) {
+  if (id !== chat.id && isUnused(chat)) {
+    chats.delete(chat.id);
+    forgetChat(chat.id);
+  }
+  chat = chats.get(id);
+  history.replaceState(null, "", `#${id}`); // so that each tab reloads its own chat
+  redraw();
+}
+
+/** The options carry over, so that one schema can be tried on many documents. */
+export function newChat() {
+  openChat(addChat({ ...chat.options }).id);
+  changed();
+}
+
+export function deleteChat(id) {
+  const files = filesOf(chats.get(id));
+  drop(id);
+  forgetUnusedFiles(files);
+  forgetChat(id);
+}
+
+export function forgetUnusedFiles(files) {
+  const used = new Set([...chats.values()].flatMap(filesOf).map((file) => file.id));
+  for (const { id } of files) if (!used.has(id)) forgetFile(id);
+}
+
+function filesOf({ turns, draft }) {
+  return [...turns, draft, draft.before ?? emptyDraft()].flatMap((message) => message.files);
+}
+
+function addChat(options) {
+  const added = { version: 1, id: newId(), used: Date.now(), options, draft: emptyDraft(), turns: [], last: null };
+  chats.set(added.id, added);
+  return added;
+}
+
+function drop(id) {
+  running.get(id)?.controller.abort();
+  chats.delete(id);
+  if (id === chat.id) newChat();
+  else redraw();
+}
+
+function save() {
+  for (const id of unsaved) if (chats.has(id)) saveChat(chats.get(id));
+  unsaved.clear();
+}
+
+onSaveInOtherTab((id, saved) => {
+  if (!saved) return drop(id);
+  if (running.has(id) || unsaved.has(id)) return;
+  chats.set(id, Object.assign(chats.get(id) ?? {}, saved));
+  redraw();
+});
+addEventListener("pagehide", save);
+document.addEventListener("visibilitychange", save);
+openChat(chat.id);

@@ -1,0 +1,45 @@
+// A turn as a request in OpenAI's format, and as a curl command.
+
+import { CHAT_URL, key } from "./api.js";
+import { pathTo } from "./chats.js";
+import { loadFile } from "./storage.js";
+
+/** What each message of the request is made from: `{role, text, files}`, or an answer. */
+export function sourcesOf(chat, turn) {
+  const sources = turn.options.system ? [{ role: "system", text: turn.options.system, files: [] }] : [];
+  for (const { id, text, files, answer } of pathTo(chat, turn.id)) {
+    sources.push({ role: "user", text, files });
+    if (id !== turn.id && answer.text) sources.push({ role: "assistant", ...answer, files: [] });
+  }
+  return sources;
+}
+
+export async function requestFor(chat, turn) {
+  const { system, schema, ...options } = turn.options;
+  const request = { ...options, messages: await Promise.all(sourcesOf(chat, turn).map(toMessage)) };
+  if (!schema) return request;
+  return { ...request, response_format: { type: "json_schema", json_schema: { name: "answer", schema } }, confidence: true };
+}
+
+// The body is a quoted here-document: the shell expands nothing in it, and a file is too long for an argument.
+export async function curlFor(chat, turn) {
+  const authorization = key ? '  -H "Authorization: Bearer $MISTRAL_SERVE_API_KEY" \\\n' : "";
+  const url = CHAT_URL.href.replaceAll("'", "%27");
+  const body = JSON.stringify(await requestFor(chat, turn));
+  return `curl '${url}' \\\n${authorization}  -H 'Content-Type: application/json' --data-binary @- <<'JSON'\n${body}\nJSON\n`;
+}
+
+async function toMessage({ role, text, files, thoughts }) {
+  if (!files.length) return { role, content: text, reasoning_content: thoughts || undefined };
+  const content = await Promise.all(files.map(toPart));
+  if (text.trim()) content.push({ type: "text", text });
+  return { role, content };
+}
+
+async function toPart(file) {
+  const reader = new FileReader();
+  reader.readAsDataURL(await loadFile(file));
+  await new Promise((resolve) => (reader.onloadend = resolve));
+  if (file.type.startsWith("image/")) return { type: "image_url", image_url: { url: reader.result } };
+  return { type: "file", file: { filename: file.name, file_data: reader.result } };
+}

@@ -1,0 +1,64 @@
+"""A reverse proxy on loopback, which does to a stream what real ones do."""
+
+import contextlib
+import itertools
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.http.helpers import PATIENCE, http_client
+
+PREFIX = "/team/llm"
+PASSED_BACK = ("Content-Type", "Content-Security-Policy")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def forward(self):
+        proxy = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if proxy.down or not self.path.startswith(f"{PREFIX}/"):
+            return self.send_error(502)
+        with proxy.client.stream(self.command, self.path.removeprefix(PREFIX), content=body) as response:
+            self.send_response(response.status_code)
+            for name in PASSED_BACK:
+                self.send_header(name, response.headers.get(name, ""))
+            self.end_headers()
+            with contextlib.suppress(ConnectionError):
+                if response.headers["Content-Type"].startswith("text/event-stream"):
+                    self.pass_events(filter(None, response.iter_lines()))
+                else:
+                    self.wfile.write(response.read())
+
+    do_GET = do_POST = forward
+
+    def pass_events(self, lines):
+        proxy = self.server
+        for line in itertools.islice(lines, proxy.cut_after):
+            proxy.flowing.wait(PATIENCE)
+            self.wfile.write(proxy.write_event(line).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = 128
+    down = False  # then it answers as nginx does for a server that is gone
+    cut_after = None  # a number of events
+
+    def write_event(self, line):
+        return f"{line}\n\n"
+
+
+@contextlib.contextmanager
+def proxy_before(url):
+    """Serves `url` under a prefix. A stream stands still while `flowing` is cleared."""
+    with Proxy(("127.0.0.1", 0), Handler) as proxy, http_client(url) as proxy.client:
+        proxy.url = f"http://127.0.0.1:{proxy.server_port}{PREFIX}"
+        proxy.flowing = threading.Event()
+        proxy.flowing.set()
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.flowing.set()
+            proxy.shutdown()

@@ -1,0 +1,64 @@
+"""Pictures and PDFs."""
+
+import base64
+import re
+
+from playwright.sync_api import expect
+
+from tests.http.helpers import user
+from tests.support import pictures
+from tests.support.server import serving
+from tests.support.sharing import variant
+
+IMAGES = [pictures.noise(40, 30, seed) for seed in range(4)]
+
+
+def test_files_that_are_picked_dropped_or_pasted_reach_the_model_in_order(visit, url, miniature_llm):
+    visitor = visit(url, Temperature="0")
+    pdf = pictures.encoded(IMAGES[3], "PDF")
+    visitor.attach("removed.png", pictures.encoded(IMAGES[0]))
+    visitor.attach("dropped.png", pictures.encoded(IMAGES[1]), way="drop")
+    visitor.attach("pasted.tiff", pictures.encoded(IMAGES[2], "TIFF"), "image/tiff", way="paste")
+    visitor.attach("<i>picked.pdf", pdf, "application/pdf")
+    visitor.button("Remove removed.png").dblclick()
+
+    answer = visitor.ask("Compare them.")
+
+    data = f"data:application/pdf;base64,{base64.b64encode(pdf).decode()}"
+    document = {"type": "file", "file": {"filename": "<i>picked.pdf", "file_data": data}}
+    messages = user(*map(pictures.image_part, IMAGES[1:3]), document, {"type": "text", "text": "Compare them."})
+    assert answer == miniature_llm.chat(messages, max_tokens=6, temperature=0).text.strip()
+    expect(visitor.turns.get_by_text("<i>picked.pdf")).to_be_visible()
+    expect(visitor.turns.get_by_text("pasted.tiff")).to_be_visible()  # which Chromium cannot show
+    visitor.button("dropped.png").click()
+    expect(visitor.page.get_by_role("dialog", name="Picture").get_by_role("img", name="dropped.png")).to_be_visible()
+
+
+def test_a_file_that_is_no_picture_is_named(visit, url):
+    visitor = visit(url, **{"System prompt": "It shifts the messages' numbers."})
+    visitor.give("notes.txt", b"some notes", "text/plain", way="drop")
+    expect(visitor.alert).to_have_text("notes.txt is not a picture or a PDF.")
+    visitor.give("nothing.png", b"")
+    expect(visitor.alert).to_have_text("nothing.png is empty.")
+    visitor.ask("Hello.")
+
+    visitor.attach("good, with no suffix", pictures.encoded(IMAGES[0]), "", way="drop")
+    visitor.attach("fake.png", b"not a picture")
+    visitor.attach("fake.pdf", b"%PDF-1.7 and no more", "application/pdf")
+    for _ in range(2):
+        visitor.send("")
+        expect(visitor.alert).to_have_text(re.compile(r"^fake\.(png|pdf): .* Remove it, then try again\.$"))
+        visitor.button(f"Remove {visitor.alert.text_content().partition(':')[0]}").click()
+
+    assert visitor.ask("")
+
+
+def test_a_request_that_is_too_large_says_so(visit, miniature_llm):
+    with serving(variant(miniature_llm, max_body_bytes=100_000)) as url:
+        visitor = visit(url)
+        visitor.attach("large.png", pictures.encoded(pictures.noise(500, 500)))
+
+        visitor.send("Look.")
+
+        expect(visitor.alert).to_contain_text("fewer or smaller files")
+        expect(visitor.attached).to_have_count(1)
