@@ -71,6 +71,7 @@ def test_lm_evaluation_harness_gets_transformers_scores(transplant, tmp_path):
         *("--model_args", f"base_url={{url}}/v1/completions,model={transplant}"),
         *("--include_path", tmp_path, "--tasks", "facts", "--log_samples", "--output_path", "scores"),
         OPENAI_API_KEY="sesame",
+        MISTRAL_SERVE_DTYPE="float32",
     )
 
     model = AutoModelForImageTextToText.from_pretrained(transplant, dtype=torch.float32)
