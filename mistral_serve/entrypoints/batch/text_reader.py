@@ -57,6 +57,6 @@ class TextTable(Table):
     def _undecodable(self, encodings: str) -> InvalidRequest:
         return InvalidRequest(
             "INPUT",
-            f"{self.path} is not text in {encodings}; name its encoding, such as --encoding cp1251, or save it as "
-            'UTF-8 (in Excel, "CSV UTF-8")',
+            f"{self.path} is not text in {encodings}; name its encoding with --encoding, or save it as UTF-8 "
+            '(in Excel, "CSV UTF-8")',
         )
