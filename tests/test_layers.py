@@ -127,6 +127,8 @@ def libraries_loaded_by(code, libraries):
     ],
 )
 def test_help_validation_and_the_app_load_nothing_heavy(code):
+    if code == "import app":
+        pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
     assert libraries_loaded_by(code, {"torch", "transformers", "mlflow", "ray", "fastapi", "pyarrow"}) == []
 
 

@@ -42,7 +42,7 @@ def find_thinking(encoder: Encoder, folder: Path) -> Thinking | None:
     ids = {encoder.vocabulary.bytes_of(token_id): token_id for token_id in encoder.vocabulary.control_ids}
     if "<think>" in prompt:
         return ThinkTags(Turn("system", [prompt]))
-    if not {b"[THINK]", b"[/THINK]"} <= ids.keys():
+    if not {b"[THINK]", b"[/THINK]"} <= ids.keys() or encoder.tekken_version in ("v3", "v7", "v11"):
         return None
     pieces = re.split(r"(?s)\[THINK](.*?)\[/THINK]", prompt)  # text and thoughts by turns
     parts: list[TurnPart] = [Thought(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]

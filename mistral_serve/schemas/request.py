@@ -14,7 +14,7 @@ Request = TypeVar("Request", bound="ChatRequest")
 
 
 class Tool(Lenient):
-    name: Text = Field(pattern=r"^[a-zA-Z0-9_-]{1,64}$")
+    name: Text = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")  # wider than OpenAI's, for MCP's tools
     description: Text = ""
     parameters: dict[str, Any] = {}
     strict: bool = Field(default=False, description="Refuse `parameters` unless all of it can be enforced.")
@@ -24,7 +24,10 @@ class Tool(Lenient):
         function = data.get("function", data)
         if data.get("type", "function") != "function" or not isinstance(function, Mapping):
             raise ValueError("only tools of type `function` are supported")
-        return {key: value for key, value in function.items() if value is not None}
+        fields = {key: value for key, value in function.items() if value is not None}
+        if not fields.get("strict") and not isinstance(fields.get("parameters", {}), Mapping):
+            del fields["parameters"]  # such as the [] that PHP writes for an empty object
+        return fields
 
 
 class FunctionTool(BaseModel):

@@ -119,6 +119,7 @@ def test_choices_are_numbered_by_prompt_and_a_stop_string_ends_them(client):
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": "word " * 9000}, "prompt"),
         ({"prompt": ["a", "b"], "stream": True}, "prompt"),
+        ({"prompt": ["a" * 4000] * 100, "echo": True, "logprobs": 20}, "prompt"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
         ({"logprobs": 21}, "logprobs"),

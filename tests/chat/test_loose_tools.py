@@ -89,6 +89,15 @@ def test_a_schema_that_fails_as_a_whole_still_gives_the_names_of_the_arguments(t
     assert not takes(parameters, {"b": 1})
 
 
+def test_a_tool_as_mcp_servers_and_php_write_it_is_taken(codec, grammars):
+    written = {"type": "function", "function": {"name": "files.v2/list", "parameters": []}}
+    chat = request(tools=[written], tool_choice="required", parallel_tool_calls=False)
+
+    [call] = calls_in(read(codec.reader(chat), wander(codec, grammars, chat, 0)))
+
+    assert (call["name"], call["arguments"]) == ("files.v2/list", "{}")
+
+
 KEYWORDS = st.sampled_from(
     "type properties required items prefixItems anyOf oneOf allOf not $ref $defs enum const pattern format minimum "  # noqa: SIM905
     "maxLength minItems maxItems additionalProperties patternProperties multipleOf minProperties a b".split()

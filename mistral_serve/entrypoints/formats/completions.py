@@ -18,6 +18,7 @@ from mistral_serve.schemas import Count, Delta, Integer, Logprob, Options, Reply
 from mistral_serve.settings import Settings
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
+MAX_HELD = 8_000_000  # the prompts' characters or ids, times `n`, times the scores that are reported for each
 
 _UNSUPPORTED = {
     **without(UNSUPPORTED, "add_special_tokens", "echo"),
@@ -66,6 +67,12 @@ def read_request(body: Mapping[str, Any], settings: Settings) -> CompletionReque
     request = validate(CompletionRequest, {**body, "logprobs": None} if body.get("logprobs") is False else body)
     if len(request.prompts) * request.n > settings.max_parts:
         raise InvalidRequest("prompt", f"a request may ask for {settings.max_parts:,} answers (max_parts)")
+    scores = 1 + (request.logprobs or 0) if request.echo else 1
+    if sum(map(len, request.prompts)) * request.n * scores > MAX_HELD:
+        cause = (
+            f"the prompts' length, times `n` and the `logprobs` for each token, may be {MAX_HELD:,}; split the request"
+        )
+        raise InvalidRequest("prompt", cause)
     if request.stream and len(request.prompts) > 1:
         raise InvalidRequest("prompt", "a stream takes one prompt; send a request for each, or leave `stream` out")
     return request
