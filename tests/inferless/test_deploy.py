@@ -13,6 +13,7 @@ from mistral_serve.entrypoints.inferless.deploy import Record
 from mistral_serve.settings import DEFAULT_MODEL
 from tests.inferless.standin import ACCESS_TOKEN
 from tests.inferless.world import ROOT, RUNTIME_FILE, World, read_pyproject
+from tests.support.family import FP8, MINISTRAL_8B
 from tests.support.models import mistral3_config
 
 NO_CLI = "`inferless` command is not on PATH"  # the check that follows all others
@@ -44,12 +45,22 @@ def world(tmp_path_factory, miniature):
         (folder / weights).touch()
         return {"folder": str(folder)}
 
+    def adapter_of(base):
+        folder = tmp_path_factory.mktemp("adapter")
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "base_model_name_or_path": str(base)}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        (folder / "adapter_model.safetensors").touch()
+        return {"folder": str(folder)}
+
     world = World(tmp_path_factory.mktemp("world"))
     with world.editing() as state:
         state["hub"] = {
             DEFAULT_MODEL: model_with(mistral3_config()) | {"token": "hf_right"},
             "acme/70b": model_with(LLAMA_70B),
             "acme/other": model_with({"model_type": "gpt2"}, tokenizer=False),
+            "acme/fp8": model_with(mistral3_config(MINISTRAL_8B) | {"quantization_config": FP8}),
+            "acme/tuned": adapter_of(DEFAULT_MODEL),
+            "acme/tuned-here": adapter_of(miniature),
             "acme/mute": model_with(LLAMA_70B, tokenizer=False),
             "acme/pickled": model_with(LLAMA_70B, weights="pytorch_model.bin"),
         }
@@ -140,7 +151,10 @@ def test_what_cannot_work_is_refused_at_once(dry_run, accepted, refused, error):
         ("--model acme/mute", "acme/mute is unfit for chat"),
         ("--model acme/pickled", "has no model*.safetensors files"),
         ("--model acme/other", "gpt2, is not supported"),
-        ("--model acme/70b", NO_CLI),
+        ("--model acme/fp8 --gpu T4", NO_CLI),
+        ("--model acme/tuned --hf-token hf_right", f"{DEFAULT_MODEL} needs a Hugging Face token"),
+        ("--model acme/tuned --hf-token hf_right --secret s", NO_CLI),
+        ("--model acme/tuned-here", "only code is uploaded"),
     ],
 )
 def test_the_hub_is_asked_about_the_token_and_the_model(world, flags, error):

@@ -30,12 +30,22 @@ def check_hub(deployment: Deployment) -> None:
 
     if _is_on_volume(deployment):
         return
-    files = _files_within_reach(deployment, HubModel.of(deployment.settings))
+    model = HubModel.of(deployment.settings)
+    files = _files_within_reach(deployment, model)
     checkpoint = find_checkpoint(deployment.settings, weights=False)
+    weights = checkpoint.base or checkpoint
+    if weights.revision is None:
+        raise SetupError(
+            f"model: the base of {checkpoint.name} is the folder {weights.name}, and only code is uploaded. "
+            "Name a hub model as base_model_name_or_path in its adapter_config.json."
+        )
+    if weights.name != checkpoint.name:  # a public adapter may have a gated base
+        files = _files_within_reach(deployment, HubModel(weights.name, weights.revision, model.token))
+
     _require_room(deployment, servable_config(checkpoint.folder, deployment.settings))
     require_fit_for_chat(checkpoint.folder, checkpoint.name)
-    if not any(fnmatch(file, WEIGHT_FILES[0]) for file in files):
-        raise SetupError(f"model: {checkpoint.name} has no {WEIGHT_FILES[0]} files; other formats are not supported")
+    if not any(fnmatch(file, WEIGHT_FILES) for file in files):
+        raise SetupError(f"model: {weights.name} has no {WEIGHT_FILES} files; other weight formats are not supported")
 
 
 def _files_within_reach(deployment: Deployment, model: HubModel) -> list[str]:
