@@ -77,12 +77,13 @@ def combined_folder(base: Path, adapter: Path, files: list[Path]) -> Path:
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     linked = {path.name: path for path in files}
-    template = find_template(adapter)
-    # Trainers save the base's template beside every adapter. Only another one means that it learned another format.
-    if template and template.strip() != find_template(base).strip():
+    own_template, base_template = find_template(adapter), find_template(base)
+    if template := own_template or base_template:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        if not (adapter / "tekken.json").is_file():
-            linked.pop("tekken.json", None)
+        linked.pop("chat_template.json", None)
+    # Trainers save the base's template beside every adapter. Only another one means that it learned another format.
+    if template.strip() != base_template.strip() and not (adapter / "tekken.json").is_file():
+        linked.pop("tekken.json", None)
     for name, path in linked.items():
         if not (folder / name).exists():
             (folder / name).symlink_to(path)

@@ -1,6 +1,5 @@
 """From the `model` setting to a folder, with no more downloaded than is needed."""
 
-import hashlib
 import logging
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 from mistral_serve.weights.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, combined_folder, read_adapter_config
+from mistral_serve.weights.files import sha256_of
 from mistral_serve.weights.hub import DEMO_MODEL as DEMO_MODEL
 from mistral_serve.weights.hub import PINNED_REVISIONS as PINNED_REVISIONS
 from mistral_serve.weights.hub import HubError, published_files
@@ -98,20 +98,12 @@ def folder_fingerprint(folder: Path) -> list[tuple[str, int, int | str]]:
     files += [path for path in files_matching(folder, [SYSTEM_PROMPT]) if _asks_for_thinking(path)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     # All adapters of one training run have the same size, and an image or an archive may give them the same time.
-    hashed = [(path.name, path.stat().st_size, _sha256(path)) for path in files_matching(folder, [ADAPTER_WEIGHTS])]
+    hashed = [(path.name, path.stat().st_size, sha256_of(path)) for path in files_matching(folder, [ADAPTER_WEIGHTS])]
     return [*stamps, *hashed]
 
 
 def _asks_for_thinking(system_prompt: Path) -> bool:
     return bool(re.search(rb"\[THINK\]|<think>", system_prompt.read_bytes()))
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
 
 
 def _locate(model: HubModel) -> Checkpoint:
@@ -125,7 +117,7 @@ def _locate(model: HubModel) -> Checkpoint:
             folder = model.download(CONFIG_FILES, cached_only=True)
         except HubError:
             raise error from None
-        log.warning("%s could not be downloaded, so %s goes without it", SYSTEM_PROMPT, model.name)
+        log.warning("Going on with the files in the hub's cache, despite this: %s", error)
     return Checkpoint(model.name, folder.name, folder)
 
 

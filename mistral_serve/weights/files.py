@@ -1,6 +1,7 @@
 """A checkpoint's safetensors files, read a tensor at a time. Importing this does not import torch."""
 
 import contextlib
+import hashlib
 import json
 import threading
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,14 @@ def weight_files(folder: Path) -> list[Path]:
     except (OSError, ValueError, KeyError) as error:
         raise SetupError(f"model: {folder / INDEX} cannot be read: {error}") from None
     return [folder / name for name in sorted(set(names))]
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 class Tensors(Mapping[str, "Tensor"]):

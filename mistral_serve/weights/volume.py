@@ -1,8 +1,8 @@
 """Start from a volume's prepared copy, with or without the hub. The tokenizer and the template are the copy's too."""
 
 import contextlib
+import glob
 import logging
-import os
 import shutil
 import uuid
 from pathlib import Path
@@ -21,19 +21,16 @@ log = logging.getLogger(__name__)
 def copy_or_source(settings: Settings) -> Checkpoint:
     """The whole copy under `settings.prepared_dir` if there is one, and else the model that it is to be made from."""
     model = HubModel.of(settings)
-    copies = _copies_of(model, settings)
-    for folder, manifest in copies:
+    for folder, manifest in _copies_of(model, settings) if model.revision else []:
         if manifest.asked_for == manifest.recipe.revision == model.revision:  # a commit, so the hub could add nothing
             return Checkpoint(model.name, None, folder)
     try:
         source = find_checkpoint(settings, weights=False)
     except HubError as error:
-        if not copies:
+        if not (copies := _copies_of(model, settings)):
             raise
         folder, manifest = copies[0]
-        log.warning(
-            "Starting from %s, made from revision %s, because of this: %s", folder, manifest.recipe.revision, error
-        )
+        log.warning("Starting from %s, of revision %s, despite this: %s", folder, manifest.recipe.revision, error)
         return Checkpoint(model.name, None, folder)
 
     recipe = recipe_for(source, settings.quantization, dtype_on_volume(settings))
@@ -49,18 +46,19 @@ def _copies_of(model: HubModel, settings: Settings) -> list[tuple[Path, Manifest
     # A folder needs the hub only if it is an adapter, for its base.
     own = local_folder(model.name)
     name, revision = (own.name, folder_revision(own)) if own else (model.name, model.revision or "main")
-    wanted, copies = (name, settings.quantization, dtype_on_volume(settings)), []
-    for path in volume_of(settings).glob(f"*/{MANIFEST}"):
+    wanted, volume, copies = (name, settings.quantization, dtype_on_volume(settings)), volume_of(settings), []
+    # Unlike Path.glob, this one skips hidden folders, which are still being written, and a volume that cannot be read.
+    for found in glob.glob(f"*/{MANIFEST}", root_dir=volume):
+        folder = (volume / found).parent
         with contextlib.suppress(SetupError, OSError):
-            manifest = read_manifest(path.parent)
+            manifest = read_manifest(folder)
             recipe = manifest.recipe
             if (
                 (recipe.model, recipe.quantization, recipe.dtype) == wanted
                 and revision in (recipe.revision, manifest.asked_for or "main")
-                and path.parent.name == folder_name(recipe)  # one that is being written has another name
-                and not path.with_name(ADAPTER_CONFIG).exists()  # an earlier release left that adapter out
+                and not (folder / ADAPTER_CONFIG).exists()  # an earlier release left that adapter out
             ):
-                copies.append((os.path.getmtime(path), path.parent, manifest))
+                copies.append(((folder / MANIFEST).stat().st_mtime_ns, folder, manifest))
     return [(folder, manifest) for _, folder, manifest in sorted(copies, reverse=True)]
 
 

@@ -3,8 +3,11 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 from tests.support import models, scripted
+
+TINY = Path(__file__).parents[1] / "stored" / "0.1.0" / "tiny"  # a Mistral3 whose tokenizer loads at once
 
 
 def _ministral3(theta, factor, original, **sizes):

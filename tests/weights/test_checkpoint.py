@@ -105,4 +105,4 @@ def test_a_cache_with_no_system_prompt_still_works_offline(monkeypatch, caplog):
     HubModel(DEFAULT_MODEL, COMMIT, TOKEN).download(CONFIG_FILES)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert files_of(find_checkpoint(Settings(), weights=False)) == SMALL - {"SYSTEM_PROMPT.txt"}
-    assert "goes without it" in caplog.text
+    assert "SYSTEM_PROMPT.txt" in caplog.text

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from mistral_serve import ChatRequest, Settings, SetupError
 from mistral_serve.entrypoints.batch.fingerprint import job_key
 from mistral_serve.entrypoints.cli import main
+from mistral_serve.small_files import find_template
 from mistral_serve.weights import nf4
 from mistral_serve.weights.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mistral_serve.weights.checkpoint import find_checkpoint, folder_fingerprint
@@ -206,6 +207,17 @@ def test_a_config_left_beside_merged_weights_is_only_a_warning(adapter, miniatur
 def test_the_bases_own_template_beside_an_adapter_leaves_it_with_tekken(adapter):
     (adapter / "chat_template.jinja").write_text(models.MISTRAL_TEMPLATE + "\n")
     assert (find_checkpoint(Settings(model=str(adapter)), weights=False).folder / "tekken.json").is_file()
+
+
+def test_an_adapters_tokenizer_is_used_and_does_not_hide_the_bases_template(adapter, tmp_path):
+    base = tmp_path / "base"
+    base.mkdir()
+    for name, content in {"config": {}, "tokenizer": {}, "tokenizer_config": {"chat_template": "the base's"}}.items():
+        (base / f"{name}.json").write_text(json.dumps(content))
+        (adapter / f"{name}.json").write_text('{"own": true}')
+    with_base(str(base))(adapter)
+    folder = find_checkpoint(Settings(model=str(adapter)), weights=False).folder
+    assert (find_template(folder), (folder / "tokenizer.json").read_text()) == ("the base's", '{"own": true}')
 
 
 def test_another_template_is_the_one_that_is_checked_served_and_prepared(adapter, miniature, tmp_path, capsys):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -11,9 +10,9 @@ from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.weights.adapter import ADAPTER_CONFIG
 from mistral_serve.weights.checkpoint import find_checkpoint
 from tests.support import family, pictures
+from tests.support.family import TINY
 from tests.weights.hub import FAULTS, TOKEN
 
-TINY = Path(__file__).parents[1] / "stored" / "0.1.0" / "tiny"
 QUESTION = [{"role": "user", "content": [pictures.image_part(pictures.noise(40, 30)), "Hi"]}]
 
 
