@@ -1,6 +1,7 @@
 """A value's score against the exact probability, from toy models whose every way to write a reply can be listed."""
 
 import json
+import math
 import random
 from collections import defaultdict
 
@@ -54,16 +55,13 @@ class Toy:
         for text in self.texts:
             if holds(json.loads(text[:-1])):
                 for way in self.ways_to_write(text[:-1]):
-                    probability = 1
-                    for choice in way:
-                        probability *= choice.probability
-                    total += probability
+                    total += math.prod(choice.probability for choice in way)
         return total
 
 
-def assert_scores(toy, text, expected, tolerance=1e-9):
+def assert_scores(toy, text, expected):
     for choices in toy.some_ways(text):
-        assert field_confidence(choices) == pytest.approx(expected, abs=tolerance), [c.token for c in choices]
+        assert field_confidence(choices) == pytest.approx(expected), [c.token for c in choices]
 
 
 def test_each_value_scores_its_probability_given_those_before_it_however_it_is_cut():
@@ -154,3 +152,18 @@ def test_a_probability_that_rounded_to_zero_spoils_only_its_own_value():
 @pytest.mark.parametrize("text", [b"", b'{"a": "cut', b"[TOOL_CALLS][]", b'"\xc3"', b"[" * 5000 + b"]" * 5000])
 def test_what_is_not_whole_json_has_no_scores(text):
     assert field_confidence([Choice(text, 1, [])]) == {}
+
+
+@pytest.mark.parametrize("temperature", [0, 5])
+def test_through_the_engine_a_score_is_the_values_share_of_the_models_own_probabilities(miniature_llm, temperature):
+    def ask(schema, **options):
+        return miniature_llm.chat([{"role": "user", "content": "Hi"}], json_schema=schema, seed=1, **options)
+
+    digits = list(range(1, 10))  # one token each
+    own = {digit: math.exp(ask({"const": digit}, logprobs=True).logprobs[0].logprob) for digit in digits}
+    reply = ask({"enum": digits}, confidence=True, temperature=temperature)
+    assert reply.confidence == {(): pytest.approx(own[int(reply.text)] / sum(own.values()), rel=1e-3)}
+
+    forced = ask({"const": {"kind": ["crème brûlée 😀", 7]}}, confidence=True, logprobs=True, temperature=temperature)
+    assert sum(token.logprob for token in forced.logprobs) < -20
+    assert forced.confidence == pytest.approx(dict.fromkeys([(), ("kind",), ("kind", 0), ("kind", 1)], 1), abs=1e-3)

@@ -1,13 +1,18 @@
 import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from mistral_serve.entrypoints.cli import main
+from mistral_serve.media.data_urls import data_url
 from tests.images.host import hosting
-from tests.support import pictures
+from tests.support import documents, pictures, scripted
+from tests.support.sharing import engine_flags, lending
 
 SHORT = ("--max-tokens", 6, "--temperature", 0)
 
@@ -29,7 +34,7 @@ def test_the_readmes_first_command_reads_the_sign_with_no_noise():
     assert "welcome" in done.stdout.lower()
     assert done.stdout.count("\n") == 1
     lines = [line for line in done.stderr.splitlines() if line.strip() and not re.search(r"\[\d\d:\d\d", line)]  # bars
-    assert [line.split()[0] for line in lines[:-1]] == ["Loading", "Kernels:", "Loaded"]
+    assert [line.split()[0] for line in lines[:-1]] == ["Loading", "Engine:", "Loaded"]
     assert "tokens/s" in lines[-1]
 
 
@@ -44,6 +49,22 @@ def test_stdout_is_the_answer_to_the_system_prompt_the_images_and_the_text(cli, 
     assert (status, out) == (0, expected(miniature_llm, {"role": "system", "content": "Be brief"}, user))
     assert re.search(r"6 tokens, [\d.]+ tokens/s", err)
     assert "cut short by --max-tokens" in err
+
+
+def test_ask_and_chat_show_the_model_every_page_of_a_pdf(cli, miniature_llm, tmp_path):
+    (path := tmp_path / "bill.pdf").write_bytes(documents.strip_pdf("One", "Two"))
+    content = [{"type": "document_url", "document_url": data_url(path.read_bytes())}, "Hi"]
+    answer = expected(miniature_llm, {"role": "user", "content": content})
+    assert cli("ask", "Hi", "--image", path, *SHORT)[1] == answer
+    assert cli("chat", *SHORT, stdin=f"/image {path}\nHi\n".encode())[1] == answer
+
+
+def test_thinking_goes_to_stderr(reasoner_llm, capsys):
+    with mock.patch.dict(os.environ), lending(reasoner_llm):
+        assert main(["ask", "Weather?", *engine_flags(reasoner_llm)]) == 0
+    out, err = capsys.readouterr()
+    assert out == f"{scripted.ANSWER}\n"
+    assert f"\n{scripted.THOUGHT}\n[" in err
 
 
 def test_a_prompt_from_stdin_as_windows_saves_it(cli, miniature_llm):
@@ -74,6 +95,9 @@ def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_all(cli, tmp_path
         (["ask", "-"], "prompt: stdin is not UTF-8"),
         (["ask", "Hi", "--image", "nothing.png"], "--image: cannot read nothing.png: No such file"),
         (["ask", "Hi", "--image", "good.png", "--image", "cut.png"], "--image 2: the image is cut off"),
+        (["ask", "Hi", "--image", "cut.pdf"], "--image: the PDF is cut off"),
+        (["ask", "Hi", "--image", "locked.pdf"], "--image: the PDF is protected by a password"),
+        (["ask", "Hi", "--image", "two.pdf", "--max-pages", "1"], "--image: the file has 2 pages"),
         (["ask", "Hi", "--image", "list.json"], "--image: not an image"),
         (["ask", "Hi", *["--image", "good.png"] * 2, "--max-images", "1"], "--image: that makes 2 images"),
         (["ask", "Hi", "--temperature", "-1"], "--temperature: "),
@@ -91,6 +115,8 @@ def test_a_mistake_is_one_line_and_comes_before_the_model_loads(cli, tmp_path, m
     monkeypatch.chdir(tmp_path)
     picture = pictures.encoded(pictures.noise(30, 30))
     files = {"good.png": picture, "cut.png": picture[:900], "list.json": b"[]", "typo.json": b'{"type": "text"}'}
+    two_pages = documents.text_pdf("One", "Two")
+    files |= {"two.pdf": two_pages, "cut.pdf": two_pages[:-50], "locked.pdf": documents.encrypted("One", b"key")}
     for name, content in files.items():
         Path(name).write_bytes(content)
     status, out, err = cli(*arguments, stdin=b"\xff")
@@ -101,7 +127,7 @@ def test_a_mistake_is_one_line_and_comes_before_the_model_loads(cli, tmp_path, m
 def test_a_mistake_that_only_the_model_shows_names_the_flag(cli):
     status, out, err = cli("ask", "Hi", "--max-tokens", 1_000_000)
     assert (status, out) == (1, "")
-    assert "\nerror: --max-tokens: the prompt takes" in err
+    assert re.search(r"\nerror: --max-tokens: .*the prompt takes", err)
 
 
 def test_the_settings_in_flags_and_variables_reach_the_model(cli, monkeypatch):

@@ -53,6 +53,11 @@ def text_pdf(*texts, **options):
     return pdf(*map(words, texts), **options)
 
 
+def strip_pdf(*texts):
+    """Its pages are strips of 1,540 x 56 pixels, which a model sees quickly: 112 tokens each."""
+    return pdf(*(words(text, at="9 7") for text in texts), box="0 0 825 30")
+
+
 def _rc4(key, data):
     state, j = list(range(256)), 0
     for i in range(256):

@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from mistral_serve.entrypoints.formats.flags import FLAGS
 from mistral_serve.errors import InvalidRequest, errors_renamed
@@ -91,16 +91,21 @@ def check_options(options: dict[str, Any], settings: Settings) -> None:
 
 
 def answer(llm: "LLM", request: ChatRequest) -> Reply:
-    """Stream the answer to stdout, and then say how fast it came."""
+    """Stream the answer to stdout, and then say how fast it came. A model's thinking goes to stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Latin-1 terminal has no emoji
-    hidden = _CONTROL_CHARACTERS if sys.stdout.isatty() else {}
     started = time.monotonic()
     with errors_renamed(_as_typed):
         generation = llm.submit(request)
+    thinking = False
     try:
         for delta in generation:
-            print(delta.text.translate(hidden), end="", flush=True)
+            _show(delta.reasoning, sys.stderr)
+            thinking = thinking or bool(delta.reasoning)
+            if thinking and (delta.text or delta.finish_reason):
+                thinking = False
+                note("")  # so that the answer starts a line
+            _show(delta.text, sys.stdout)
     finally:
         generation.cancel()
         print(flush=True)
@@ -110,6 +115,10 @@ def answer(llm: "LLM", request: ChatRequest) -> Reply:
     if reply.finish_reason == "length":
         note(f"[cut short by {'--max-tokens' if request.max_tokens else 'the end of the context'}]")
     return reply
+
+
+def _show(text: str, stream: TextIO) -> None:
+    print(text.translate(_CONTROL_CHARACTERS) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
 def _report(reply: Reply, token_times: Sequence[float], started: float) -> None:
