@@ -136,7 +136,7 @@ def main() -> None:
     with LLM(Settings(model=args.model)) as llm:
         replies = [generation.result() for generation in [llm.submit(request) for request in requests]]
     print(f"{args.model} on {hardware_name()}; {args.receipts} receipts, seed {args.seed}\n")
-    report([list(judge(*pair)) for pair in zip(receipts, replies, strict=True)], thresholds=[0.5, 0.8, 0.95])
+    report([list(judge(*pair)) for pair in zip(receipts, replies, strict=True)], thresholds=[0.5, 0.9, 0.99])
 
 
 if __name__ == "__main__":

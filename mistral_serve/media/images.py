@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import time
 import warnings
 from collections.abc import Iterator
 
@@ -18,7 +19,9 @@ from mistral_serve.settings import Settings
 
 # Pillow knows forty formats, and hands some to other programs. A caller reaches only these.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-MOST_FRAMES = 2000  # of a TIFF. Each is found only by way of all those before it.
+# Of CPU time, to list a TIFF's frames: enough for thousands. Each is found only by way of all those before it, and a
+# small file can give each 65,535 tags.
+LISTING_SECONDS = 2.0
 _PREVIEW_OR_MASK = 0b101  # bits of a TIFF frame's NewSubfileType
 _ROTATIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -46,15 +49,14 @@ def page_frames(data: bytes, field: Where, settings: Settings) -> list[int]:
     with _opened(data, field, settings) as image:
         if not isinstance(image, TiffImageFile):
             return [0]
-        frames = []
-        for frame in range(MOST_FRAMES):
-            image.seek(frame)
+        frames, deadline = [], time.thread_time() + LISTING_SECONDS
+        while time.thread_time() < deadline:
             if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
-                frames.append(frame)
-            # Pillow's own count ends quietly at a page that is cut off. This way, the next seek raises.
+                frames.append(image.tell())
             if not image.tag_v2.next:
                 return frames or [0]
-        raise InvalidRequest(field, f"the TIFF has more than {MOST_FRAMES:,} pages; split it")
+            image.seek(image.tell() + 1)  # which raises at a frame that is cut off, where `n_frames` would just stop
+        raise InvalidRequest(field, f"it takes more than {LISTING_SECONDS:g} s to list the TIFF's pages; split it")
 
 
 def image_size(data: bytes, field: Where, settings: Settings, frame: int = 0) -> tuple[int, int]:

@@ -2,9 +2,10 @@
 
 import hashlib
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from PIL import Image
 
@@ -37,7 +38,7 @@ class Page:
     number: int  # from 1
     size: tuple[int, int]  # upright width and height
     decode: Callable[[], Image.Image]  # blocks
-    check: Callable[[], Awaitable[None]]  # raises what `decode` would, and keeps no pixels
+    check: Callable[[], Coroutine[Any, Any, None]]  # raises what `decode` would
     text: str = ""  # what the model reads before the picture
 
     @property

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from mistral_serve import InvalidRequest, Settings
+from mistral_serve.media import images
 from mistral_serve.media.pages import count_pages
 from tests.images.reading import middle, read, refusal
 from tests.support.documents import encrypted, filled, pdf, stream, text_pdf, words
@@ -168,6 +169,12 @@ def test_a_tiff_that_is_cut_off_never_loses_a_page_quietly(compression):
         except InvalidRequest as error:
             seen = error.cause
         assert seen == whole or "cut off" in seen, end  # the last bytes are padding
+
+
+def test_a_tiff_that_is_too_slow_to_list_is_refused(monkeypatch):
+    data = tiff(*[Image.new("1", (1, 1))] * 100)
+    monkeypatch.setattr(images, "LISTING_SECONDS", 0.001)
+    assert "list the TIFF's pages" in refusal(data)
 
 
 def test_a_tiffs_preview_is_no_page():
