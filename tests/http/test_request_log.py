@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 import pytest
 
 from mistral_serve import Settings
+from mistral_serve.entrypoints.http.page import MARKDOWN_PATH
 from mistral_serve.logs import JsonLines, configure_log
 from tests.chat.support import call, tool
 from tests.http.helpers import CHAT, INFER, INVOCATIONS, SHORT, inputs, schema_format, served, user, wait_until
@@ -138,6 +139,13 @@ def test_an_id_is_echoed_or_made(locked, logged, path, headers, status):
 @pytest.mark.parametrize("given", [b"", b"x" * 201, b"\x1b[2J", "żółw".encode()])
 def test_an_id_that_is_not_short_plain_text_gives_way_to_a_new_one(locked, given):
     assert len(bytes.fromhex(locked.get("/health", headers={"X-Request-Id": given}).headers["x-request-id"])) == 16
+
+
+def test_the_pages_formatting_is_logged_only_if_it_fails(locked, logged, caplog):
+    assert locked.post(MARKDOWN_PATH, json={"text": "*a*"}, headers=KEY).status_code == 200
+
+    assert logged(locked.post(MARKDOWN_PATH))[0].endswith(" 401")
+    assert caplog.text.count(MARKDOWN_PATH) == 1
 
 
 def test_a_path_cannot_forge_a_line(locked, logged):

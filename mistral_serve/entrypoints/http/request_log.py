@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mistral_serve.entrypoints.http.page import MARKDOWN_PATH
 from mistral_serve.entrypoints.http.refusals import Refusal
 from mistral_serve.logs import key_values, timestamp
 from mistral_serve.settings import Settings
@@ -71,7 +72,7 @@ def _request_id(scope: Scope) -> str:
 
 def _is_the_page_at_work(scope: Scope) -> bool:
     """It asks several times a second while an answer streams, which would drown the rest."""
-    return scope["path"].startswith("/page/") and scope["state"].get("status") == 200
+    return scope["path"] == MARKDOWN_PATH and scope["state"].get("status") == 200
 
 
 def _count_request(scope: Scope) -> None:
