@@ -116,8 +116,7 @@ class Admission:
         try:
             return self._grammars.compile(self._codec.grammar(rules))
         except InvalidRequest as refusal:
-            # Tools that each pass may be too much together, and one that is not strict must not be refused for that.
-            return refusal.at(*refusal.path) if rules == rules.loosest() else self._compile(rules.loosest())
+            return refusal.at(*refusal.path)
 
 
 def _text_size(request: ChatRequest, pages: Pages) -> int:

@@ -41,7 +41,6 @@ class Generation:
         self._on_end = on_end
         self._deltas: list[Delta] = []
         self._token_times: list[float] = []
-        self._reasoning_tokens = 0
         self._choices: list[Choice] = []  # of the answer's tokens, if their confidence is asked for
         self._ended: Future[Exception | None] = Future()  # with the error, if there was one
         self._ended.set_running_or_notify_cancel()  # so that no reader's cancelling can cancel it for the others
@@ -85,7 +84,7 @@ class Generation:
             tool_calls=_whole_calls(deltas),
             logprobs=[delta.logprob for delta in deltas if delta.logprob] or None,
             reasoning="".join(delta.reasoning for delta in deltas),
-            reasoning_tokens=self._reasoning_tokens,
+            reasoning_tokens=sum(delta.thinking for delta in deltas),
             confidence=deltas[-1].confidence,
             echo=deltas[0].echo,
         )
@@ -150,7 +149,6 @@ class Generation:
         if reason == "stop" and self._reader.called_tools:
             reason = "tool_calls"
         if piece.thinking:
-            self._reasoning_tokens += 1
             self._choices.clear()  # of the first tokens of a typed <think>
         elif token.allowed:
             self._choices.append(self._choice(token.allowed))
@@ -161,6 +159,7 @@ class Generation:
             logprob=None if token.logprob is None else self._logprob(token),
             finish_reason=reason,
             reasoning=piece.reasoning,
+            thinking=piece.thinking,
             confidence=field_confidence(self._choices) if reason == "stop" and self._choices else None,
             echo=self._echo() if self._sequence.sampling.echo and not self._deltas else (),
         )
@@ -177,7 +176,8 @@ class Generation:
 
     def _logprob(self, token: "engine.Token") -> Logprob:
         top = tuple(Logprob(self._vocabulary.bytes_of(token_id), value) for token_id, value in token.top)
-        return Logprob(self._vocabulary.bytes_of(token.id), math.nan if token.logprob is None else token.logprob, top)
+        logprob = math.nan if token.logprob is None else token.logprob
+        return Logprob(self._vocabulary.bytes_of(token.id), logprob, top, token.id in self._vocabulary.control_ids)
 
     def _echo(self) -> tuple[Logprob, ...]:
         scored = self._sequence.prompt_scores

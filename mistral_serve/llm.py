@@ -147,7 +147,7 @@ class LLM:
         runs_on = request.ignore_eos and not constraint  # once a grammar is complete, it allows only a stop token
         sequence = Sequence(
             admitted.prompt,
-            Sampling.of(request, choice),
+            Sampling.of(request, choice, self._codec.banned_ids(request)),
             max_tokens=admitted.max_tokens,
             stop_ids=frozenset() if runs_on else vocabulary.stop_ids,
             constraint=constraint,

@@ -16,7 +16,7 @@ from mistral_serve.chat.framing import begun_reply, framed_turns
 from mistral_serve.chat.grammar.lark import write_grammar
 from mistral_serve.chat.grammar.rules import ReplyRules, reply_rules
 from mistral_serve.chat.reply import ReplyReader
-from mistral_serve.chat.thinking import find_thinking
+from mistral_serve.chat.thinking import ThinkTokens, find_thinking
 from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
 from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
@@ -75,11 +75,16 @@ class Codec:
 
     def reply_rules(self, request: ChatRequest) -> ReplyRules | None:
         """What the reply is held to, which is quick to find. None means that it is free."""
-        has_tools = callable_tools(request) or self._tool_format.shown_tools(request)
-        kept_from_thinking = self._thinking and not request.think
-        if request.json_schema is None and not has_tools and not kept_from_thinking:
+        if request.json_schema is None and not callable_tools(request) and not self._tool_format.shown_tools(request):
             return None
+        calls = self._tool_format.call_reader(after_text=request.json_schema is None)
+        calls.push(-1, begun_reply(request), last=True)
+        if calls.started:
+            raise InvalidRequest(("messages", len(request.messages) - 1, "content"), "a call cannot be continued")
         return reply_rules(request, self._settings.max_json_depth)
+
+    def banned_ids(self, request: ChatRequest) -> list[int]:
+        return [self._thinking.begin_id] if isinstance(self._thinking, ThinkTokens) and not request.think else []
 
     def grammar(self, rules: ReplyRules) -> Grammar:
         """This can take seconds for a large schema."""

@@ -11,6 +11,7 @@ from mistral_serve.chat.tools.base import ANY_TEXT
 from mistral_serve.chat.turns import Thought, Turn, TurnPart
 
 SYSTEM_PROMPT_FILE = "SYSTEM_PROMPT.txt"
+BEGIN_TAG, END_TAG = "<think>", "</think>"
 
 
 class ThoughtReader(Protocol):
@@ -40,7 +41,7 @@ def find_thinking(encoder: Encoder, folder: Path) -> Thinking | None:
     path = folder / SYSTEM_PROMPT_FILE
     prompt = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
     ids = {encoder.vocabulary.bytes_of(token_id): token_id for token_id in encoder.vocabulary.control_ids}
-    if "<think>" in prompt:
+    if BEGIN_TAG in prompt:
         return ThinkTags(Turn("system", [prompt]))
     if not {b"[THINK]", b"[/THINK]"} <= ids.keys() or encoder.tekken_version in ("v3", "v7", "v11"):
         return None
@@ -74,10 +75,10 @@ class ThinkTags:
     default_prompt: Turn | None
 
     def written(self, thought: str) -> TurnPart:
-        return f"<think>{thought}</think>"
+        return BEGIN_TAG + thought + END_TAG
 
     def rules(self) -> dict[str, str]:
-        return {"thought": "tagged /[ \\n]{1,4}/?", "tagged[lazy]": f'"<think>" {ANY_TEXT} "</think>"'}
+        return {"thought": "tagged /[ \\n]{1,4}/?", "tagged[lazy]": f'"{BEGIN_TAG}" {ANY_TEXT} "{END_TAG}"'}
 
     def reader(self) -> ThoughtReader:
         return _TagReader()
@@ -99,8 +100,8 @@ class _TokenReader:
 class _TagReader:
     def __init__(self) -> None:
         self.inside = False
-        self._opening = Markers(["<think>"], only_at_start=True)
-        self._closing = Markers(["</think>"])
+        self._opening = Markers([BEGIN_TAG], only_at_start=True)
+        self._closing = Markers([END_TAG])
         self._closed = self._answering = False
 
     def push(self, token_id: int, text: str, last: bool) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Constrained decoding: llguidance says, before each token, which ones keep the reply inside its grammar."""
 
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -16,41 +16,55 @@ from mistral_serve.tokens import Grammar, Vocabulary
 class Constraint:
     """One reply's place in its grammar."""
 
+    grammar: Grammar
     matcher: LLMatcher
-    field: str  # of the request, which an error names
-    executor: LLExecutor  # llguidance's threads, which all of a model's constraints share
-    numbers: NumberLimit
-    tail: bytes = b""  # the end of the reply so far
+    shared: "Grammars"
+    reply: list[int] = field(default_factory=list)
 
     def copy(self) -> "Constraint":
         # Deep, or the copies would share a lexer, with its lock and its limit on states.
-        return replace(self, matcher=self.matcher.deep_copy())
-
-    def advance(self, token_id: int) -> None:
-        self.matcher.consume_token(token_id)
-        self.tail = self.numbers.tail_after(self.tail, token_id)
-        self.raise_if_failed()
+        return replace(self, matcher=self.matcher.deep_copy(), reply=[*self.reply])
 
     def begin_with(self, token_ids: list[int]) -> bool:
         """Skip the start of a reply that the caller wrote. False if it does not fit."""
+        self.reply += token_ids
         return self.matcher.try_consume_tokens(token_ids) == len(token_ids)
 
-    def raise_if_failed(self) -> None:
-        if self.matcher.is_error():
+    def advance(self, token_id: int) -> None:
+        self.reply.append(token_id)
+        self.matcher.consume_token(token_id)
+        self.recover()
+
+    def recover(self) -> bool:
+        """If the grammar has failed, go on in its fallback and return true, or else raise.
+
+        llguidance builds its lexer as it goes, so a pattern can prove too large in the middle of a reply.
+        """
+        if not self.matcher.is_error():
+            return False
+        if self.grammar.fallback is None:
             error = self.matcher.get_error().partition("\n")[0][:300]
             cause = "no value fits it, as when a `$ref` leads only to itself" if "NoExtension" in error else error
-            raise InvalidRequest(self.field, f"cannot be enforced: {cause}")
+            raise InvalidRequest(self.grammar.field, f"cannot be enforced: {cause}")
+        self.grammar = self.grammar.fallback()
+        self.matcher = self.shared.matcher(self.grammar)
+        self.matcher.consume_tokens(self.reply)
+        self.recover()
+        return True
 
 
 def forbidden_tokens(constraints: list[Constraint], size: int) -> np.ndarray:
     """bool [constraints, size]: true for each token that may not come next. The rows are computed side by side."""
+    shared = constraints[0].shared
     allowed = allocate_token_bitmask(len(constraints), size)
-    rows = [(constraint.matcher, row) for row, constraint in enumerate(constraints)]
-    fill_next_token_bitmask_par(constraints[0].executor, rows, allowed)
+    rows = list(range(len(constraints)))
+    while rows:
+        fill_next_token_bitmask_par(shared.executor, [(constraints[row].matcher, row) for row in rows], allowed)
+        rows = [row for row in rows if constraints[row].recover()]
     forbidden = np.unpackbits(~allowed.view(np.uint8), axis=1, count=size, bitorder="little").view(np.bool_)
+    _, numbers = shared.load_tables()
     for constraint, row in zip(constraints, forbidden, strict=True):
-        constraint.raise_if_failed()
-        constraint.numbers.forbid(row, constraint.tail)
+        numbers.forbid(row, constraint.reply, constraint.grammar.openers)
     return forbidden
 
 
@@ -62,7 +76,7 @@ class Grammars:
         self.size = size
         self._tables: tuple[LLTokenizer, NumberLimit] | None = None
         self._lock = threading.Lock()
-        self._executor = LLExecutor()
+        self.executor = LLExecutor()  # llguidance's threads
 
     def load_tables(self) -> tuple[LLTokenizer, NumberLimit]:
         """Plain text needs none. Unlike compiling, building them holds the GIL: half a second for Mistral."""
@@ -73,11 +87,13 @@ class Grammars:
                 self._tables = tokenizer, NumberLimit(self._vocabulary, self.size)
             return self._tables
 
+    def matcher(self, grammar: Grammar) -> LLMatcher:
+        tokenizer, _ = self.load_tables()
+        return LLMatcher(tokenizer, grammar.text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
     def compile(self, grammar: Grammar) -> Constraint:
-        tokenizer, numbers = self.load_tables()
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokenizer, grammar.text, log_level=0, limits=limits)
-        constraint = Constraint(matcher, grammar.field, self._executor, numbers)
+        constraint = Constraint(grammar, self.matcher(grammar), self)
+        constraint.recover()
         # Some grammars fail only at their first mask, which should not be in the middle of a stream.
         forbidden_tokens([constraint], self.size)
         return constraint

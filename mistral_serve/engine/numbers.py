@@ -11,6 +11,8 @@ from mistral_serve.tokens import Vocabulary
 
 MAX_DIGITS = 20  # any 64-bit integer, and more than a double tells apart
 _FULL = re.compile(rb"(?:(?:\d\.?){%d}|\d[eE][+-]?\d{3})\Z" % MAX_DIGITS)
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
+_CONTROL = b"\xff"  # stands for any control token; UTF-8 has no such byte
 
 
 class NumberLimit:
@@ -19,14 +21,19 @@ class NumberLimit:
         self._digits = np.array([vocabulary.bytes_of(token_id)[:1].isdigit() for token_id in range(size)])
         [self._quote] = vocabulary.encode('"')
 
-    def tail_after(self, tail: bytes, token_id: int) -> bytes:
-        """As much of a reply's end as `forbid` needs."""
-        return (tail + self._vocabulary.bytes_of(token_id))[-2 * MAX_DIGITS :]
-
-    def forbid(self, forbidden: np.ndarray, tail: bytes) -> None:
-        """Add the digits to one row of forbidden tokens, if a number is full and the grammar lets it end."""
-        if not (tail[-1:].isdigit() and _FULL.search(tail)):
+    def forbid(self, forbidden: np.ndarray, reply: list[int], openers: tuple[bytes, ...]) -> None:
+        """Add the digits to one row of forbidden tokens, if the reply ends in a number that is full and may end."""
+        if not (self._spell(reply[-1:])[-1:].isdigit() and _FULL.search(self._spell(reply[-2 * MAX_DIGITS :]))):
             return
-        in_number = forbidden[self._quote]  # a quote may follow digits only in a string, or in free text
-        if in_number and not (forbidden | self._digits).all():
+        if not forbidden[self._quote]:  # it is free text, or a string that may end here
+            return
+        text = self._spell(reply)
+        for opener in (_CONTROL, *openers):  # the words before the JSON may have any quotes
+            text = text.rpartition(opener)[2]
+        in_string = b'"' in _STRING.sub(b"", text)
+        if not in_string and not (forbidden | self._digits).all():
             forbidden |= self._digits
+
+    def _spell(self, token_ids: list[int]) -> bytes:
+        control_ids, bytes_of = self._vocabulary.control_ids, self._vocabulary.bytes_of
+        return b"".join(_CONTROL if token_id in control_ids else bytes_of(token_id) for token_id in token_ids)

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,9 +33,9 @@ class Sampling:
     reports_allowed: bool = False
 
     @classmethod
-    def of(cls, request: ChatRequest, choice: int = 0) -> "Sampling":
+    def of(cls, request: ChatRequest, choice: int = 0, banned_ids: Iterable[int] = ()) -> "Sampling":
         seed = secrets.randbits(64) if request.seed is None else request.seed
-        bias = request.logit_bias
+        bias = request.logit_bias | dict.fromkeys(banned_ids, -np.inf)
         return cls(
             # The bounds keep float32 finite. Past them, nothing about the outcome changes.
             temperature=min(request.temperature, 1e9),

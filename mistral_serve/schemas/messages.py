@@ -26,6 +26,8 @@ class Part(Lenient):
             return {"type": "text", "text": data.get("text", data.get("refusal"))}
         if kind in ("thinking", "reasoning", "reasoning_text", "redacted_thinking"):
             return {"type": "thinking", "text": _thought(data)}
+        if data.get("file_id") and kind == "input_image":
+            raise ValueError("`file_id` is not supported, since no files are stored here; send a data: URL")
         if kind in ("image", "image_url", "input_image"):
             source = data.get("image_url") or data.get("url") or data.get("image")
             url = source.get("url") if isinstance(source, Mapping) else source

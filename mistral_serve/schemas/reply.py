@@ -17,6 +17,7 @@ class Logprob:
     token: bytes
     logprob: float
     top: tuple["Logprob", ...] = ()
+    silent: bool = False  # a control token, which adds nothing to a reply's text
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Delta:
     logprob: Logprob | None = None
     finish_reason: FinishReason | None = None
     reasoning: str = ""
+    thinking: bool = False  # the token belongs to the thinking, or marks an end of it
     confidence: Confidence | None = None  # on the last delta
     echo: tuple[Logprob, ...] = ()  # on the first; see `Reply`
 

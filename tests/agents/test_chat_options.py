@@ -46,6 +46,8 @@ def test_reasoning_effort_none_turns_it_off(reasoner):
     choice, _ = both_ways(reasoner, reasoning_effort="none")
 
     assert not hasattr(choice.message, "reasoning_content")
+    endless, _ = both_ways(reasoner, reasoning_effort="none", max_tokens=5, extra_body={"ignore_eos": True})
+    assert endless.finish_reason == "length"
 
 
 def test_confidence_is_that_of_the_answers_values_by_json_pointer(reasoner, http):

@@ -100,6 +100,13 @@ def test_a_stream_adds_up_to_the_whole_answer(client, options):
             assert [offset for piece in pieces for offset in piece.logprobs.text_offset] == choice.logprobs.text_offset
 
 
+def test_a_control_token_takes_no_room_in_the_text(reasoner):
+    [choice] = reasoner.completions.create(**GREEDY, prompt=[1, 4], logprobs=0).choices
+
+    assert choice.logprobs.tokens[0] == "[THINK]"
+    assert choice.logprobs.text_offset[-1] == len(choice.text)
+
+
 def test_choices_are_numbered_by_prompt_and_a_stop_string_ends_them(client):
     alone = [client.completions.create(**GREEDY, prompt=prompt).choices[0].text for prompt in ("a", "b")]
 

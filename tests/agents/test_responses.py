@@ -29,7 +29,8 @@ def respond(client, **body):
     def gist(response):
         ids = {"id", "call_id", "parsed", "parsed_arguments"}
         items = [item.model_dump(exclude={*ids, "content"}, exclude_none=True) for item in response.output]
-        parts = [[part.text for part in getattr(item, "content", None) or []] for item in response.output]
+        parts = [part for item in response.output for part in getattr(item, "content", None) or []]
+        parts = [(part.text, [each.token for each in getattr(part, "logprobs", [])]) for part in parts]
         return response.status, items, parts, response.usage.total_tokens
 
     whole = Response.model_validate_json(client.responses.with_raw_response.create(**GREEDY, **body).text, strict=True)
@@ -122,7 +123,7 @@ def test_parse_and_stream(client):
 
 
 def test_thinking_is_an_item_of_its_own(reasoner):
-    response = respond(reasoner, input="Weather?")
+    response = respond(reasoner, input="Weather?", top_logprobs=1)
 
     thinking, _ = response.output
     assert (thinking.type, thinking.content[0].text) == ("reasoning", scripted.THOUGHT)

@@ -6,7 +6,7 @@ import pytest
 
 from mistral_serve.errors import InvalidRequest
 from tests.chat.realistic import BOOLEAN, among, record
-from tests.chat.support import assistant, call, encode, read, request, result, shown, system, user
+from tests.chat.support import assistant, call, encode, read, request, result, shown, system, tool, user
 from tests.support.pictures import image_part, noise
 
 
@@ -84,7 +84,16 @@ def test_a_schema_holds_for_the_callers_start_and_the_models_rest_together(minia
         go_on("The city is")
 
 
-@pytest.mark.parametrize("last", [user("Q"), assistant("A", calls=[call("1")])])
+def test_a_call_cannot_be_continued(codecs):
+    chat = request(user("Q"), assistant("<tool_calls>[") | {"prefix": True}, tools=[tool("f")])
+
+    with pytest.raises(InvalidRequest, match="a call cannot be continued"):
+        codecs["demo"].reply_rules(chat)
+
+
+@pytest.mark.parametrize(
+    "last", [user("Q"), assistant("A", calls=[call("1")]), assistant({"type": "thinking", "thinking": "Hm"})]
+)
 def test_only_an_assistants_text_can_be_continued(codecs, last):
     with pytest.raises(InvalidRequest, match=r"^continue_final_message: the last message"):
         encode(codecs["miniature"], user("Q"), last, continue_final_message=True)

@@ -232,6 +232,10 @@ def writable(codec, grammars, schema, reply):
         (NUMBER, "-6.0221407600000001e-123", None),
         ({}, f"[{2**64 - 1},{2**64 - 1}]", None),
         ({"type": "string"}, '"' + "1" * 30 + '"', None),
+        (formatted("uuid"), '"550e8400-e29b-41d4-a716-446655440000"', None),
+        (matching("^[A-Z]{2}[0-9]{2}[A-Z0-9]{23}$"), '"FR7630006000011234567890189"', None),
+        (several(text(99, minLength=40)), '["a \\" b: 1e2345, ' + "1" * 30 + '"]', None),
+        ({}, '["\\"", ' + "1" * 30, 27),
         (matching(r"^\d{30}$"), '"' + "1" * 30 + '"', None),
     ],
 )
@@ -322,4 +326,4 @@ def test_other_threads_run_while_a_grammar_compiles(codecs, grammars):
     finally:
         sys.setswitchinterval(interval)
 
-    assert {"compile_fault", "compile"} <= seen
+    assert {"compile_fault", "matcher"} <= seen

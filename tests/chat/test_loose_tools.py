@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mistral_serve.errors import InvalidRequest
 from tests.chat.realistic import BOOLEAN, NULL, SCHEMAS, among, formatted, matching, record, several, text, whole
-from tests.chat.support import accepts, calls_in, constraint_for, read, request, tool, user, wander
+from tests.chat.support import accepts, allowed, calls_in, constraint_for, read, request, tool, user, wander
 
 DIGIT = whole(0, 9)
 
@@ -45,7 +45,9 @@ def takes(codecs, grammars):
         (record(a=DIGIT) | {"dependencies": {"a": []}, "minProperties": 3}, {"a": 2}, {}),
         (DIGIT | {"required": True}, 1, 10),
         ({"type": "int", "enum": [1, 2]}, 1, 3),
-        (whole(3, 1), 3, "3"),
+        (whole(3, 1), 1, "1"),
+        (text(enum=["a"], nullable=True), None, "b"),
+        (DIGIT | {f"unknown{index}": 0 for index in range(1200)} | {"not": {}}, 1, 10),
         ({"type": "integer", "const": 2**53 + 1}, 2**53 + 1, "a"),
         ({"$ref": "#/properties/n"}, 1, 10),
     ],
@@ -89,6 +91,32 @@ def test_a_schema_that_fails_as_a_whole_still_gives_the_names_of_the_arguments(t
     assert not takes(parameters, {"b": 1})
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [text(500, pattern=r"^(\p{L}+\s?){1,200}$"), {"$ref": "#/properties/b"}],
+    ids=["too large a lexer", "no value"],
+)
+def test_a_schema_that_fails_in_the_middle_of_a_call_gives_way(miniature_llm, schema):
+    parameters = record(a=schema, b={"anyOf": [{"$ref": "#/properties/b"}]}, optional=["b"])
+    options = {"tool_choice": "required", "logit_bias": {1034: -50}, "temperature": 0, "max_tokens": 60}
+    generation = miniature_llm.stream([user("Hi")], tools=[tool("f", parameters)], **options)
+
+    [call] = generation.result().tool_calls
+
+    assert call.arguments.startswith('{"a":')
+    assert generation._sequence.constraint.grammar.fallback is None
+
+
+def test_a_number_after_words_with_an_open_quote_is_still_bounded(codecs, grammars):
+    codec = codecs["demo"]
+    constraint = constraint_for(codec, grammars, request(tools=[tool("f", record(n={"type": "integer"}))]))
+
+    assert constraint.begin_with(
+        codec.vocabulary.encode('5" <tool_calls>[{"name": "f", "arguments": {"n": ' + "1" * 20)
+    )
+    assert not allowed(codec, constraint)[codec.vocabulary.encode("1")].any()
+
+
 def test_a_tool_as_mcp_servers_and_php_write_it_is_taken(codec, grammars):
     written = {"type": "function", "function": {"name": "files.v2/list", "parameters": []}}
     chat = request(tools=[written], tool_choice="required", parallel_tool_calls=False)
@@ -129,6 +157,10 @@ FOUND = {"query": "a", "limit": 1, 'é"': True}
         (record(inner=SEARCH), lambda value: {"inner": value}),
         (record(inner=SEARCH | {"type": ["object", "null"]}), lambda value: {"inner": value}),
         (record(many=several(SEARCH, 2, 2)), lambda value: {"many": [FOUND, value]}),
+        (record(many=several(SEARCH, 0, 2**53 - 1)), lambda value: {"many": [value]}),
+        (SEARCH | {"required": [], "anyOf": [{"required": ["query"]}, {"required": list(FOUND)}]}, lambda value: value),
+        ({"oneOf": [record(other=DIGIT), {"$ref": "#/$defs/S"}], "$defs": {"S": SEARCH}}, lambda value: value),
+        (record(next={"$ref": "#"}, s=SEARCH, optional=["next", "s"]), lambda value: {"next": {"s": value}}),
         (record(a={"anyOf": [{"$ref": "#/$defs/S"}, NULL]}) | {"$defs": {"S": SEARCH}}, lambda value: {"a": value}),
     ],
 )

@@ -56,7 +56,7 @@ def test_nulls_and_unknown_keys_change_nothing(nulls, unknown):
     [
         ("prompt_logprobs", False, 0),
         ("prompt_logprobs", None, True),
-        ("chat_template_kwargs", {}, {"enable_thinking": False}),
+        ("chat_template_kwargs", {"enable_thinking": True}, {"persona": "pirate"}),
         ("reasoning_effort", "", "high"),
         ("add_generation_prompt", True, False),
         ("n_predict", -1, 5),
@@ -86,6 +86,14 @@ def test_an_option_that_cannot_be_honoured_is_refused_unless_it_is_neutral(name,
 )
 def test_response_format_becomes_a_schema(response_format, schema):
     assert parse(response_format=response_format).chat.json_schema == schema
+
+
+@pytest.mark.parametrize("name", chat_requests.THINKING_OFF)
+def test_each_way_to_turn_thinking_off(name):
+    assert [parse(**{name: value}).chat.think for value in [None, *chat_requests.THINKING_OFF[name]]][:2] == [
+        True,
+        False,
+    ]
 
 
 def test_the_newer_names_win():

@@ -6,13 +6,14 @@ here. Every other value is left to llguidance.
 """
 
 import json
+import math
 
-from mistral_serve.chat.grammar.json_schema import combines
 from mistral_serve.chat.grammar.keywords import json_rule
 from mistral_serve.chat.grammar.references import referenced_by
 from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, subschemas
 
 MAX_KEYS = 63  # a rule's parameter has 64 bits: one for each key that was written, and one for any other key
+MAX_ITEMS = 10_000  # a larger `maxItems` stands for no limit
 MAX_NODES = 2_000  # past these two, the schema's order holds
 MAX_CHARACTERS = 1_000_000
 
@@ -46,17 +47,18 @@ class _Writer:
         self._root = root
         self._prefix = name
         self._names = {id(root): name}
-        self._unwritten = [root]
+        self._nodes = [root]  # all are kept, so that none takes another's id
 
     def write(self) -> bool:
         """False if the rules grow too long, as when many values each repeat a large definition."""
         characters = 0
-        while self._unwritten and characters <= MAX_CHARACTERS:
-            node = self._unwritten.pop()
+        for node in self._nodes:  # it grows meanwhile
             name = self._names[id(node)]
             self.rules[name] = self._body(node, name)
             characters += len(self.rules[name])
-        return characters <= MAX_CHARACTERS
+            if characters > MAX_CHARACTERS or len(self._nodes) > MAX_NODES:
+                return False
+        return True
 
     def _rule(self, node: Schema | bool) -> str:
         """The name of a node's rule, which is written in its turn."""
@@ -65,14 +67,12 @@ class _Writer:
             return f"{self._prefix}_any"
         if id(node) not in self._names:
             self._names[id(node)] = f"{self._prefix}_{len(self._names)}"
-            self._unwritten.append(node)
+            self._nodes.append(node)
         return self._names[id(node)]
 
     def _body(self, node: Schema, name: str) -> str:
-        if node is self._root and "$ref" in node:
-            return self._rule(referenced_by(node, node))
         within = list(subschemas(node, self._root))
-        if any(map(_has_free_keys, within)) and not combines(node) and (body := self._written_out(node, name)):
+        if any(map(_has_free_keys, within)) and (body := self._written_out(node, name)):
             return body
         needed = {each["$ref"].rpartition("/")[2] for each in within if "$ref" in each}
         return json_rule({**node, "$defs": {key: self._root["$defs"][key] for key in sorted(needed)}})
@@ -80,9 +80,10 @@ class _Writer:
     def _written_out(self, node: Schema, name: str) -> str | None:
         others = node.keys() & _OTHER_RULES
         if others == {"$ref"}:
-            return self._rule(referenced_by(node, self._root))
-        if others == {"anyOf"} and "type" not in node:
-            return " | ".join(self._rule(branch) for branch in node["anyOf"] if branch is not False)
+            return self._rule(self._merged(node, "$ref", referenced_by(node, self._root)))
+        if others == {"anyOf"}:
+            branches = [branch for branch in node["anyOf"] if branch is not False]
+            return " | ".join(self._rule(self._merged(node, "anyOf", branch)) for branch in branches)
         kinds = set(list_in(node, "type") or [node.get("type", "object")])
         or_null = ' | "null"' if "null" in kinds else ""
         keys = named_in(node, "properties").keys()
@@ -90,9 +91,27 @@ class _Writer:
             return None
         if kinds - {"null"} == {"object"} and 0 < len(keys) <= MAX_KEYS and set(list_in(node, "required")) <= keys:
             return self._object(node, name) + or_null
-        if kinds - {"null"} == {"array"} and isinstance(node.get("items"), dict) and node.get("maxItems") != 0:
-            return self._array(node) + or_null
+        if kinds - {"null"} == {"array"} and isinstance(node.get("items"), dict):
+            usual_length = node.get("minItems", 0) <= MAX_ITEMS and node.get("maxItems") != 0
+            return self._array(node) + or_null if usual_length else None
         return None
+
+    def _merged(self, node: Schema, keyword: str, branch: Schema | bool) -> Schema | bool:
+        """A branch, with what its node says beside `keyword`. Where both set a keyword, the branch's counts."""
+        common = {key: value for key, value in node.items() if key not in (keyword, "$defs")}
+        branch = branch if isinstance(branch, dict) else {}
+        if common.items() <= self._resolved(branch).items():
+            return branch
+        branch = self._resolved(branch)
+        properties = {**named_in(common, "properties")}
+        for key, value in named_in(branch, "properties").items():
+            both = isinstance(value, dict) and isinstance(properties.get(key), dict)
+            properties[key] = properties[key] | value if both else value
+        required = [*dict.fromkeys([*list_in(common, "required"), *list_in(branch, "required")])]
+        return common | branch | {"properties": properties, "required": required}
+
+    def _resolved(self, node: Schema) -> Schema:
+        return referenced_by(node, self._root) if node.keys() == {"$ref"} else node
 
     def _object(self, node: Schema, name: str) -> str:
         required = set(list_in(node, "required"))
@@ -115,6 +134,6 @@ class _Writer:
 
     def _array(self, node: Schema) -> str:
         item, least = self._rule(node["items"]), node.get("minItems", 0)
-        most = node["maxItems"] - 1 if "maxItems" in node else ""
+        most = node["maxItems"] - 1 if node.get("maxItems", math.inf) <= MAX_ITEMS else ""
         items = item if most == 0 else f"{item} ({_COMMA} {item}){{{max(least - 1, 0)},{most}}}"
         return f'"[" ({items}){"" if least else "?"} "]"'

@@ -26,13 +26,13 @@ def enforceable(schema: Schema, field: Where) -> Schema:
     # Only now, so that the branches of a `oneOf` were proved apart as the caller wrote them. And not where schemas are
     # combined, since a property that one leaves out may be another's.
     nodes = list(subschemas(root, root))
-    if not any(map(combines, nodes)):
+    if not any(map(_combines, nodes)):
         for node in nodes:
             _close(node)
     return root
 
 
-def combines(node: Schema) -> bool:
+def _combines(node: Schema) -> bool:
     """Whether an object must fit several schemas at once here."""
     own = 1 if "properties" in node or "required" in node else 0
     others = len({"$ref", "anyOf", "oneOf"} & node.keys()) + len(list_in(node, "allOf"))

@@ -1,6 +1,6 @@
 """A reply's rules as a grammar for llguidance: thinking, then free text, JSON that fits a schema, or tool calls."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from mistral_serve.chat.grammar.any_order import any_order_rules
 from mistral_serve.chat.grammar.json_schema import enforceable
@@ -8,10 +8,13 @@ from mistral_serve.chat.grammar.keywords import json_rule
 from mistral_serve.chat.grammar.loose import enforceable_part
 from mistral_serve.chat.grammar.rules import ReplyRules, SchemaText
 from mistral_serve.chat.grammar.walk import Schema
-from mistral_serve.chat.thinking import Thinking
+from mistral_serve.chat.thinking import END_TAG, Thinking
+from mistral_serve.chat.tools.as_text import MARKER
 from mistral_serve.chat.tools.base import ToolFormat
 from mistral_serve.json_text import parse_json
 from mistral_serve.tokens import Grammar
+
+_OPENERS = (MARKER.encode(), END_TAG.encode())
 
 
 def write_grammar(
@@ -41,7 +44,9 @@ def write_grammar(
         start = f"thought? ({start})"
         lark |= thinking.rules()
     lines = [f"{name}: {rule}" for name, rule in {"start": start, **lark}.items()]
-    return Grammar("\n".join(lines), field)
+    # A tool that is not strict must not be refused even if it fails only among others, or in the middle of a call.
+    fallback = partial(write_grammar, rules.loosest(), tool_format, thinking, leading_space)
+    return Grammar("\n".join(lines), field, _OPENERS, None if rules == rules.loosest() else fallback)
 
 
 def _value_rules(schema: SchemaText, name: str) -> dict[str, str]:

@@ -6,10 +6,15 @@ from typing import Any
 from mistral_serve.chat.grammar.json_schema import enforceable
 from mistral_serve.chat.grammar.keywords import is_enforceable_alone
 from mistral_serve.chat.grammar.references import referenced_by
-from mistral_serve.chat.grammar.walk import HOLD_DEFINITIONS, HOLD_NAMED_SCHEMAS, Schema, list_in, named_in, subschemas
+from mistral_serve.chat.grammar.walk import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, Schema, list_in, named_in, subschemas
 from mistral_serve.errors import InvalidRequest
 
-_NOT_RULES = (*HOLD_DEFINITIONS, "$id", "$schema", "default", "description", "examples", "title")
+# Those that llguidance can enforce, at least in part. Any other is dropped unread.
+_KEYWORDS = {
+    *HOLD_SCHEMAS, *HOLD_NAMED_SCHEMAS, "const", "enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxItems",
+    "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum", "multipleOf",
+    "nullable", "pattern", "propertyNames", "required", "type",
+}  # fmt: skip
 
 
 def enforceable_part(schema: Schema) -> Schema:
@@ -35,17 +40,20 @@ def _outline(schema: Schema) -> Schema:
 def _with_flat_definitions(schema: Schema) -> Schema:
     nodes = list(subschemas(schema, schema))
     targets = {id(node): referenced_by(node, schema) for node in nodes if "$ref" in node}
-    names, definitions = {id(schema): "0"}, {"0": schema}
     for node in nodes:
-        for key in _NOT_RULES:
-            node.pop(key, None)
-        node.pop("$ref", None)
+        if "anyOf" in node:  # zod writes {"not": {}} for a value that is left out, and without `not` it takes anything
+            node["anyOf"] = [branch for branch in list_in(node, "anyOf") if branch != {"not": {}}] or [{}]
+    names: dict[int, str] = {}
+    definitions = {}
+    for node in nodes:
+        for key in node.keys() - _KEYWORDS:
+            del node[key]
         target = targets.get(id(node))
         if isinstance(target, dict) and not _is_a_circle(node, targets):
             name = names.setdefault(id(target), str(len(names)))
             definitions[name] = target
             node["$ref"] = f"#/$defs/{name}"
-    return {"$ref": "#/$defs/0", "$defs": definitions}
+    return {**schema, "$defs": definitions}
 
 
 def _is_a_circle(node: Any, targets: dict[int, Any]) -> bool:
@@ -64,16 +72,22 @@ def _loosen(node: Schema) -> None:
         for name, value in named_in(node, key).items():
             if not isinstance(value, dict | bool):  # such as "string" for {"type": "string"}
                 node[key][name] = {}
-    if "anyOf" in node:  # zod writes {"not": {}} for a value that is left out, and without its `not` it takes anything
-        node["anyOf"] = [branch for branch in list_in(node, "anyOf") if branch != {"not": {}}] or [{}]
+    if node.pop("nullable", None) is True and isinstance(node.get("type"), str):  # OpenAPI's
+        node["type"] = [node["type"], "null"]
+        list_in(node, "enum").append(None)
     if is_enforceable_alone(node):
         return
 
-    kept: Schema = {}
-    for key in sorted(node, key=lambda key: key != "type"):
+    kept = {key: node[key] for key in node.keys() & {"$ref", "$defs", *HOLD_SCHEMAS}}
+    # The longest last, since a node that holds it may need a process of its own for each trial.
+    for key in sorted(node.keys() - kept.keys(), key=lambda key: (key != "type", _size(node, key), key)):
         if is_enforceable_alone(kept | {key: node[key]}):
             kept[key] = node[key]
     if "patternProperties" in node.keys() - kept.keys():
         kept.pop("additionalProperties", None)  # it would now apply to the keys that matched a pattern
     node.clear()
     node.update(kept)
+
+
+def _size(node: Schema, key: str) -> int:
+    return len(str(list(node[key]) if isinstance(node[key], dict) else node[key]))

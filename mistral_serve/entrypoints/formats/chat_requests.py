@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mistral_serve.entrypoints.formats.unsupported import UNSUPPORTED, refuse_unsupported, unsupported, without
+from mistral_serve.entrypoints.formats.unsupported import THINKING_OFF, UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.schemas import ChatRequest, Count, Integer, Lenient, sent_as
 from mistral_serve.settings import Settings
@@ -58,7 +58,6 @@ class ChatCompletionRequest(ChatRequest):
     max_completion_tokens: Count | None = Field(default=None, description="The newer name of `max_tokens`.")
     random_seed: Integer | None = Field(default=None, description="Mistral's name for `seed`.")
     response_format: ResponseFormat = ResponseFormat(type="text")
-    reasoning_effort: Annotated[Any, sent_as(Literal["none"])] = Field(default=None, description="`think`, as false.")
     n: Count = Field(default=1, description="How many answers to give. At most `max_in_flight`.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -72,8 +71,6 @@ class ChatCompletionRequest(ChatRequest):
         schema = self.response_format.required_schema()
         if schema is not None:
             fields["json_schema"] = schema
-        if self.reasoning_effort == "none":
-            fields["think"] = False
         return ChatRequest.model_construct(**fields)  # each is validated already
 
     def rename_error(self, error: InvalidRequest) -> InvalidRequest:
@@ -88,6 +85,8 @@ class ChatCompletionRequest(ChatRequest):
 
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if any(data.get(name) in values for name, values in THINKING_OFF.items()):
+            data["think"] = False
         overruled = {name for name, alias in ALIASES.items() if alias in data}
         may_be_empty = ("n", "stream", "response_format", "min_p", "logit_bias", "continue_final_message", "verbosity")
         left_empty = {name for name in may_be_empty if data.get(name) in ("", [], {})}
@@ -101,8 +100,6 @@ def read_request(body: Mapping[str, Any], settings: Settings) -> ChatCompletionR
         request = ChatCompletionRequest.parse(body, max_parts=settings.max_parts)
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequest("top_logprobs", "needs `logprobs` to be true")
-    if request.reasoning_effort not in (None, "", [], {}, "none"):
-        raise unsupported("reasoning_effort", way_out="leave it out, or send none to turn thinking off")
     return request
 
 

@@ -162,18 +162,19 @@ class _Choice:
             prompt = self._prompt if isinstance(self._prompt, str) else spelt
             self._offset = len(prompt) - len(spelt)  # what the tokenizer put before the text takes no room in it
             text = prompt + text
-        scores = None if self._request.logprobs is None else self._scores([*echo, *logprobs])
+        scores = None if self._request.logprobs is None else self._scores(echo, logprobs)
         return TextChoice(index=index, text=text, logprobs=scores, finish_reason=finish_reason)
 
-    def _scores(self, logprobs: Sequence[Logprob]) -> TextLogprobs:
+    def _scores(self, echo: Sequence[Logprob], logprobs: Sequence[Logprob]) -> TextLogprobs:
         scores = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-        for each in logprobs:
+        for place, each in enumerate([*echo, *logprobs]):
             scored = not math.isnan(each.logprob)
             scores["tokens"].append(_spell(each.token))
             scores["token_logprobs"].append(finite(each) if scored else None)
             scores["top_logprobs"].append({_spell(o.token): finite(o) for o in (*each.top, each)} if scored else None)
             scores["text_offset"].append(max(self._offset, 0))
-            self._offset += len(self._decoder.decode(each.token))
+            if place < len(echo) or not each.silent:
+                self._offset += len(self._decoder.decode(each.token))
         return scores
 
 

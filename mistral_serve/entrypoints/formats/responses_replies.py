@@ -111,7 +111,7 @@ class Writer:
         if delta.reasoning:
             events += self._write("reasoning", delta.reasoning)
         if delta.logprob:
-            self._logprobs = [] if delta.reasoning else [*self._logprobs, delta.logprob]
+            self._logprobs = [] if delta.thinking else [*self._logprobs, delta.logprob]
         if delta.text:
             events += self._write("message", delta.text)
         for piece in delta.tool_calls:

@@ -1,5 +1,6 @@
 """OpenAI's Responses format on the way in. It is rewritten as a chat request, so the two always answer alike."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -17,6 +18,7 @@ Item = dict[str, Any]
 _UNSUPPORTED = {
     **without(UNSUPPORTED, "max_output_tokens", "reasoning"),
     **dict.fromkeys(("context_management", "conversation", "previous_response_id", "prompt", "response_format"), ()),
+    **dict.fromkeys(("json_schema", "max_completion_tokens", "messages", "reasoning_effort"), ()),  # those of chat
     "background": (False,),
     "n": (1,),
 }
@@ -94,11 +96,14 @@ def read_request(body: Mapping[str, Any], settings: Settings) -> Translated:
         "response_format": given.text.format,
         "verbosity": given.text.verbosity,
         "reasoning_effort": given.reasoning.effort,
+        **{name: body.get(name) for name in ("chat_template_kwargs", "thinking")},
         "logprobs": "message.output_text.logprobs" in given.include or given.top_logprobs > 0,
         "tools": given.tools,
         "tool_choice": given.tool_choice,
     }
     if given.text.format.get("type") == "json_schema":
+        if not isinstance(given.text.format.get("schema"), dict):
+            raise InvalidRequest(("text", "format", "schema"), "is required, as an object")
         chat_body["response_format"] = {"type": "json_schema", "json_schema": given.text.format}
     with errors_renamed(given.rename_error):
         return Translated(given, chat_requests.read_request(chat_body, settings).chat)
@@ -119,7 +124,9 @@ def _message(item: Item, index: int) -> Item:
         case "function_call":
             return {"role": "assistant", "tool_calls": [{**item, "id": item.get("call_id")}]}
         case "function_call_output":
-            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+            output = item.get("output")
+            content = output if isinstance(output, str | list | None) else json.dumps(output, ensure_ascii=False)
+            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
         case "reasoning":
             thought = item.get("content") or item.get("summary")
             return {"role": "assistant", "content": [{"type": "thinking", "thinking": thought}]}
