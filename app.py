@@ -11,7 +11,7 @@ from typing import Any, Optional
 import inferless
 from pydantic import BaseModel, Field
 
-from mistral_serve.entrypoints.inferless import answer, answer_batch, read_flags, start_llm
+from mistral_serve.entrypoints.inferless import answer, answer_batch, given_fields, read_flags, start_llm
 from mistral_serve.errors import InvalidRequest
 
 app = inferless.Cls(gpu="A100")
@@ -23,7 +23,7 @@ app = inferless.Cls(gpu="A100")
 class RequestObjects(BaseModel):
     prompt: Optional[str] = "Give me 5 non-formal ways to say 'See you later' in French."
     system_prompt: Optional[str] = "You are a conversational agent that always answers straight to the point."
-    image_urls: Optional[str] = Field(default=None, description="One http(s) or data: URL, or a JSON array of them.")
+    image_urls: Optional[str] = Field(default=None, description="The URL of a picture or a PDF, or a JSON array.")
     messages: Optional[str] = Field(default=None, description="OpenAI messages as JSON, in place of both prompts.")
     json_schema: Optional[str] = Field(default=None, description="A JSON Schema that the answer must fit.")
     max_tokens: Optional[int] = 100
@@ -33,6 +33,7 @@ class RequestObjects(BaseModel):
     top_k: Optional[int] = 40
     repetition_penalty: Optional[float] = 1.18
     seed: Optional[int] = None
+    think: Optional[bool] = Field(default=True, description="False keeps a reasoning model from thinking first.")
 
 
 @inferless.response
@@ -56,8 +57,8 @@ class InferlessPythonModel:
     def infer(self, request: RequestObjects | list[Any]) -> ResponseObjects | list[Any]:
         """Answer a request, or raise if it is bad. A batched deployment passes a list, and gets errors in place."""
         if not isinstance(request, list):
-            return ResponseObjects(**answer(self.llm, dict(request)))
-        answers = answer_batch(self.llm, [dict(each) for each in request])
+            return ResponseObjects(**answer(self.llm, given_fields(request)))
+        answers = answer_batch(self.llm, [given_fields(each) for each in request])
         if all(isinstance(each, dict) for each in request):  # the only form of a batch that the platform documents
             return answers
         return [ResponseObjects(**fields) for fields in answers]

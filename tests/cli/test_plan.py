@@ -17,7 +17,7 @@ from mistral_serve.weights.budget import Budget
 from mistral_serve.weights.capacity import Capacity, config_of
 from mistral_serve.weights.cards import CARDS
 from mistral_serve.weights.config import parse_config
-from tests.support import cards, engines, models
+from tests.support import cards, engines, family, models
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plan.md").read_text(encoding="utf-8")
 META = torch.device("meta")
@@ -94,6 +94,29 @@ def test_a_config_alone_will_do_and_the_default_models_is_built_in(plan, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(models.mistral3_config()))
 
     assert plan("--model", tmp_path, "--gpu", "all") == plan("--gpu", "all")
+
+
+def test_an_adapter_on_an_fp8_model_takes_what_its_base_takes_once_it_is_loaded(plan, tmp_path):
+    config = models.mistral3_config(family.MINISTRAL_3B)
+    files = {
+        "plain/config.json": config,
+        "fp8/config.json": config | {"quantization_config": family.FP8},
+        "tuned/adapter_config.json": {
+            "peft_type": "LORA",
+            "r": 4,
+            "lora_alpha": 8,
+            "base_model_name_or_path": "../fp8",
+        },
+        "tuned/adapter_model.safetensors": None,
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(content))
+
+    plain, tuned = (plan("--model", tmp_path / name, "--gpu", "all") for name in ("plain", "tuned"))
+
+    assert plain == tuned
+    assert "262,144" in tuned  # its whole context
 
 
 @pytest.mark.parametrize("card", ["A100", "all"])

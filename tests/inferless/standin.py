@@ -81,10 +81,11 @@ class Platform:
                 return [{"id": "default", "name": "Inferless Default", "is_latest_version": True}]
             case [*_, "templates", "create_update"]:
                 runtime_id = body.get("template_id") or f"runtime-{len(runtimes) + 1}"
-                runtimes[runtime_id] = {"region": "AZURE"} | body | {"id": runtime_id, "current_version": 1}
+                runtimes[runtime_id] = body | {"id": runtime_id, "current_version": 1}
                 return runtimes[runtime_id]
             case [*_, "templates", "list"]:
-                return list(runtimes.values())
+                # The CLI uploads a runtime with no region, and a patch looks for it in the model's.
+                return [runtime | {"region": region} for runtime in runtimes.values() for region in REGIONS.values()]
             case [*_, "template", "id", "get"]:
                 return {"template_id": _find({r["name"]: r for r in runtimes.values()}, body["template_name"])["id"]}
 

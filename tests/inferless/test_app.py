@@ -1,5 +1,6 @@
 """app.py with the real SDK's decorators, called as the platform calls it."""
 
+import base64
 import gc
 import json
 import subprocess
@@ -15,7 +16,7 @@ from app import InferlessPythonModel, RequestObjects, ResponseObjects
 from mistral_serve import LLM, InvalidRequest, Settings, SetupError
 from mistral_serve.entrypoints.formats.flat_fields import FlatFields
 from tests.inferless.world import ROOT
-from tests.support import pictures
+from tests.support import documents, pictures, scripted
 
 
 def serving(llm):
@@ -23,6 +24,14 @@ def serving(llm):
     model = InferlessPythonModel()
     model.llm = llm
     return model
+
+
+@pytest.fixture
+def mapped(monkeypatch):
+    """The requests that the app hands to the engine."""
+    requests, real = [], LLM.map
+    monkeypatch.setattr(LLM, "map", lambda llm, given: real(llm, [requests.append(each) or each for each in given]))
+    return requests
 
 
 def test_the_request_class_and_the_translation_have_the_same_fields_and_defaults():
@@ -121,10 +130,40 @@ def test_near_the_end_of_the_context_the_default_max_tokens_shrinks_and_another_
     assert (response.prompt_tokens + response.completion_tokens, response.finish_reason) == (256, "length")
 
 
+def test_a_pdf_is_read_as_the_python_api_reads_it(miniature_llm):
+    url = "data:application/pdf;base64," + base64.b64encode(documents.text_pdf("One", "Two", box="0 0 595 20")).decode()
+    content = [{"type": "file", "file": {"file_data": url}}, "Sum it up."]
+
+    response = serving(miniature_llm).infer(
+        RequestObjects(prompt="Sum it up.", system_prompt="", image_urls=url, max_tokens=4, repetition_penalty=1)
+    )
+
+    reply = miniature_llm.chat([{"role": "user", "content": content}], max_tokens=4, temperature=0)
+    assert (response.generated_text, response.prompt_tokens) == (reply.text, len(reply.prompt_token_ids))
+
+
+@pytest.mark.parametrize(
+    ("fields", "roles", "max_tokens"),
+    [
+        ({}, ["user"], 4096),
+        ({"max_tokens": 100}, ["user"], 100),
+        ({"system_prompt": "Be brief."}, ["system", "user"], 4096),
+        ({"think": False}, ["system", "user"], 100),
+    ],
+)
+def test_the_tutorials_defaults_let_a_reasoning_model_think(reasoner_llm, mapped, fields, roles, max_tokens):
+    response = serving(reasoner_llm).infer(RequestObjects(**fields, repetition_penalty=1))
+
+    (request,) = mapped
+    assert ([message.role for message in request.messages], request.max_tokens) == (roles, max_tokens)
+    assert response.generated_text == ("" if "think" in fields else scripted.ANSWER)  # off its script, it just stops
+
+
 BAD = [
     ({"top_p": 2}, "top_p: "),
     ({"image_urls": "data:text/plain;base64,aGk="}, r"image_urls\[0\]: "),
     ({"image_urls": str(ROOT / "examples" / "sign.png")}, r"image_urls\[0\]: .*http"),  # never a local file
+    ({"image_urls": "data:application/pdf;base64,JVBERi0xLjcK"}, r"image_urls\[0\]: .*PDF"),
     ({"prompt": "word " * 9000}, "prompt: .*context"),
     ({"max_tokens": 9000}, "max_tokens: .*ask for fewer$"),
     ({"json_schema": '{"type": "sandwich"}'}, "json_schema: "),

@@ -13,6 +13,7 @@ from tests.inferless.world import ROOT, RUNTIME_FILE, read_pyproject
 LINES = yaml.safe_load((ROOT / RUNTIME_FILE).read_text())["build"]["python_packages"]
 PINS = {canonicalize_name(name): version for name, version in (line.split("==") for line in LINES)}
 FIXED_BY_A_PIN = {"pydantic_core", "triton"}  # pydantic and torch each demand one version
+OPTIONAL = {"pi_heif"}  # without it, a HEIC photo is refused
 
 
 def test_the_pins_are_inside_pyprojects_ranges():
@@ -28,14 +29,14 @@ def test_the_pins_are_inside_pyprojects_ranges():
 def test_every_library_that_the_app_can_import_is_pinned():
     package = ROOT / "mistral_serve"
     sources = [path for path in package.rglob("*.py") if "entrypoints" not in path.relative_to(package).parts]
-    in_the_app = ("inferless/flags.py", "inferless/replica.py", "formats/flat_fields.py")
+    in_the_app = ("inferless/flags.py", "inferless/replica.py", "formats/flat_fields.py", "formats/answer_bounds.py")
     sources += [package / "entrypoints" / name for name in in_the_app]
     modules = set(REQUIRED_MODULES)
     for node in (node for path in [ROOT / "app.py", *sources] for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
             modules |= {name.partition(".")[0] for name in names}
-    libraries = modules - sys.stdlib_module_names - FIXED_BY_A_PIN - {"mistral_serve"}
+    libraries = modules - sys.stdlib_module_names - FIXED_BY_A_PIN - OPTIONAL - {"mistral_serve"}
     providers = {"cv2": "opencv-python-headless", "PIL": "pillow", "yaml": "pyyaml"}
 
     assert {name for name in libraries if canonicalize_name(providers.get(name, name)) not in PINS} == set()

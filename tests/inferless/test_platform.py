@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
+
 from mistral_serve.weights.checkpoint import DEMO_MODEL
 from schemas.generate import payload
 from tests.inferless.standin import ACCESS_TOKEN

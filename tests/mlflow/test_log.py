@@ -16,6 +16,7 @@ from mistral_serve.entrypoints.mlflow.log import PACKAGE, pinned_requirements
 from mistral_serve.entrypoints.mlflow.names import check_model_name
 from mistral_serve.weights.checkpoint import DEMO_MODEL
 from tests.mlflow.support import GREEDY, ask, folder_of, loaded
+from tests.support import family
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -43,6 +44,24 @@ def test_by_default_the_weights_are_4_bit_and_nothing_of_this_machine_goes_along
             "format_version": 1, "model": "miniature", "revision": None, "quantization": "nf4", "dtype": "float32",
         }  # fmt: skip
         assert model.predict({"messages": ask("Hi")}, params=GREEDY) == [llm.chat(ask("Hi"), **GREEDY).text]
+
+
+@pytest.mark.slow
+def test_an_adapter_is_logged_merged_into_its_fp8_base(miniature, tmp_path):
+    base = shutil.copytree(family.relative("devstral-small-2"), tmp_path / "base")
+    family.adapter(miniature, tmp_path / "tuned")
+    family.edit_json(tmp_path / "tuned" / "adapter_config.json", base_model_name_or_path=str(base))
+    settings = {name: Settings(model=str(tmp_path / name), dtype="float32") for name in ("base", "tuned")}
+    answers = {}
+    for name in settings:
+        with LLM(settings[name]) as llm:
+            answers[name] = llm.chat(ask("Hi"), **GREEDY).text
+
+    uri = log_mlflow_model(settings["tuned"])
+
+    shutil.rmtree(base)
+    with loaded(uri) as model:
+        assert model.predict({"messages": ask("Hi")}, params=GREEDY) == [answers["tuned"]] != [answers["base"]]
 
 
 def test_without_weights_only_the_hub_id_and_its_commit_are_stored(demo):

@@ -7,9 +7,9 @@ import pytest
 from mlflow.exceptions import MlflowException
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from mistral_serve import LLM
-from tests.mlflow.support import GREEDY, ask, invoke, plain_conversation, recipe_conversation
-from tests.support import pictures
+from mistral_serve import LLM, Settings, log_mlflow_model
+from tests.mlflow.support import GREEDY, ask, invoke, loaded, plain_conversation, recipe_conversation
+from tests.support import pictures, scripted
 
 PICTURES = [pictures.noise(56, 56, seed) for seed in range(3)]
 RECIPE = [recipe_conversation(picture) for picture in PICTURES]
@@ -160,10 +160,53 @@ def test_leaving_a_stream_cancels_it(chat_model, generations):
         ({"messages": RECIPE}, "one conversation, not 3"),
         ({"dataframe_records": RECORDS}, "one conversation, not 3"),
         ({"messages": ask("Hi"), "temperature": -1}, "temperature"),
-        ({"messages": ask("Hi"), "logit_bias": {"5": 10}}, "logit_bias: is not supported"),
-        ({"messages": ask("Hi"), "max_completion_tokens": 5000}, "max_completion_tokens: the prompt takes"),
+        ({"messages": ask("Hi"), "best_of": 3}, "best_of: is not supported"),
+        ({"messages": ask("Hi"), "max_completion_tokens": 5000}, "max_completion_tokens: this model's maximum"),
         ({"messages": ask("Hi"), "stream": True}, "predict_stream"),
     ],
 )
 def test_the_chat_model_refuses_by_name(chat_model, body, words):
     assert words in refusal(invoke, chat_model, body)
+
+
+def test_a_tables_own_columns_are_not_taken_for_options(table_model):
+    frame = pd.DataFrame({"messages": [ask("Hi")], "confidence": [0.9], "think": ["a note"]})
+
+    assert table_model.predict(frame, params=GREEDY) == table_model.predict(frame[["messages"]], params=GREEDY)
+    assert "rows[0].confidence: a row's answer is only" in refusal(table_model.predict, frame.assign(confidence=True))
+
+
+def test_min_p_is_a_param_and_logit_bias_a_column(table_model, miniature_llm):
+    options, bias = {"max_tokens": 6, "temperature": 1.0, "seed": 1, "min_p": 0.3}, {"5000": 9}
+
+    texts = table_model.predict([{"messages": ask("Hi"), "logit_bias": bias}], params=options)
+
+    assert texts == [miniature_llm.chat(ask("Hi"), **options, logit_bias=bias).text]
+
+
+def test_a_chat_answer_has_its_confidence(chat_model):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    body = {"messages": ask("Hi"), "json_schema": schema | {"additionalProperties": False}, "confidence": True}
+
+    assert 0 < invoke(chat_model, body)["choices"][0]["confidence"]["/ok"] < 1
+
+
+def test_a_reasoning_models_table_has_room_to_think_and_gives_the_answer_alone(store, monkeypatch):
+    uri = log_mlflow_model(Settings(model=str(scripted.reasoner()), quantization="none"))
+    bounds, real = [], LLM.map
+    monkeypatch.setattr(LLM, "map", lambda llm, rows: bounds.append(rows[0].max_tokens) or real(llm, rows))
+
+    with loaded(uri) as model:
+        texts = [model.predict([{"messages": ask("Hi")}], params) for params in ({}, {"max_tokens": 500})]
+
+    assert (texts, bounds) == ([[scripted.ANSWER]] * 2, [4096, 500])
+
+
+def test_a_reasoning_models_thoughts_come_apart_from_its_chat_answer(chat_model, reasoner_llm, monkeypatch):
+    monkeypatch.setattr(chat_model.unwrap_python_model(), "llm", reasoner_llm)
+
+    message = invoke(chat_model, {"messages": ask("Hi")})["choices"][0]["message"]
+    unthinking = invoke(chat_model, {"messages": ask("Hi"), "reasoning_effort": "none"})["choices"][0]["message"]
+
+    assert (message["reasoning_content"], message["content"]) == (scripted.THOUGHT, scripted.ANSWER)
+    assert "reasoning_content" not in unthinking

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict
 
+from mistral_serve.entrypoints.formats.answer_bounds import TOKENS_WITH_THINKING, with_default_bound
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.json_text import check_depth, parse_json
 from mistral_serve.schemas import (
     ChatRequest,
-    Count,
     Integer,
     Lenient,
     Message,
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 # For a place in a ChatRequest, the field that the caller sent it in.
 Origins = dict[FieldPath, FieldPath]
-DEFAULT_MAX_TOKENS = 100
 
 
 class FlatFields(Lenient):
@@ -41,19 +40,17 @@ class FlatFields(Lenient):
     image_urls: Any = None
     messages: Any = None
     json_schema: Any = None
-    max_tokens: Integer = DEFAULT_MAX_TOKENS
+    max_tokens: Integer = 100
     do_sample: bool = False
     temperature: Number = 0.7
     top_p: Number = 0.1
     top_k: Integer = 40
     repetition_penalty: Number = 1.18
     seed: Integer | None = None
+    think: bool = True
 
 
-class _FlatChat(ChatRequest):
-    """As a default, this bound shrinks to fit the context. One that is given would be refused."""
-
-    max_tokens: Count | None = DEFAULT_MAX_TOKENS
+DEFAULTS = FlatFields()
 
 
 @dataclass(frozen=True)
@@ -66,9 +63,13 @@ class FlatRequest:
         return error.at(*self.origins.get(error.path, error.path))
 
 
-def read_request(fields: Mapping[str, Any], settings: "Settings") -> FlatRequest:
-    """A field that is missing or None takes the tutorial's default."""
+def read_request(fields: Mapping[str, Any], settings: "Settings", *, reasons: bool = False) -> FlatRequest:
+    """A field that is missing or None takes the tutorial's default, unless that would stop a model that `reasons`."""
     given = validate(FlatFields, fields)
+    thinks = reasons and given.think
+    if thinks and given.system_prompt == DEFAULTS.system_prompt:
+        # The checkpoint's own system prompt is what makes it think, and is used only where there is no other.
+        given = given.model_copy(update={"system_prompt": ""})
     max_depth = settings.max_json_depth
     turns = _json_value(given.messages, "messages", max_depth)
     origins: Origins = {}
@@ -84,11 +85,14 @@ def read_request(fields: Mapping[str, Any], settings: "Settings") -> FlatRequest
         messages, origins = _with_images(messages, origins, urls)
 
     schema = _json_value(given.json_schema, "json_schema", max_depth)
-    sampling = given.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed"})
-    # The defaults are filled in before `infer` gets a request, so only the value can tell that it was left out.
-    if given.max_tokens != DEFAULT_MAX_TOKENS:
-        sampling["max_tokens"] = given.max_tokens
-    chat = _FlatChat.parse({"messages": messages, "json_schema": schema, **sampling})
+    options = given.model_dump(
+        include={"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "think"}
+    )
+    chat = ChatRequest.parse({"messages": messages, "json_schema": schema, **options})
+    if thinks and "max_tokens" not in given.model_fields_set:
+        chat = with_default_bound(chat, TOKENS_WITH_THINKING)
+    elif given.max_tokens == DEFAULTS.max_tokens:  # by its value, since the platform may have filled it in
+        chat = with_default_bound(chat, given.max_tokens)
     if not given.do_sample:
         chat = chat.model_copy(update={"temperature": 0.0})
     return FlatRequest(chat, origins)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypedDict
 
+from mistral_serve.entrypoints.formats.answer_bounds import TOKENS_WITH_THINKING, with_default_bound
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json
 from mistral_serve.schemas import ChatRequest, Count, Lenient, explained, sent_as, validate
@@ -17,8 +18,10 @@ FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 PARAMS = {
     "max_tokens": "long", "temperature": "double", "top_p": "double", "top_k": "long", "repetition_penalty": "double",
     "presence_penalty": "double", "frequency_penalty": "double", "seed": "long", "stop": "string",
-    "ignore_eos": "boolean",
+    "ignore_eos": "boolean", "min_p": "double", "think": "boolean",
 }  # fmt: skip
+# Tables have data of their own under these names, so such a cell is an option only if it is true or false.
+COMMON_NAMES = ("confidence", "think")
 
 Row = Mapping[str, Any]
 
@@ -81,8 +84,8 @@ def is_chat(body: Any) -> bool:
     return isinstance(body, Mapping) and "messages" in body
 
 
-def read_rows(body: Any, settings: Settings) -> list[ChatRequest]:
-    """One request for each conversation, in order."""
+def read_rows(body: Any, settings: Settings, *, reasons: bool = False) -> list[ChatRequest]:
+    """One request for each conversation, in order. A model that `reasons` gets a larger bound by default."""
     if not isinstance(body, Mapping) or sum(body.get(form) is not None for form in FORMATS) != 1:
         raise InvalidRequest("request", f"send a JSON object with `messages`, or with just one of {', '.join(FORMATS)}")
     table = validate(TableRequest, body)
@@ -91,9 +94,9 @@ def read_rows(body: Any, settings: Settings) -> list[ChatRequest]:
     requests = []
     rows = (row for record in table.records() for row in spread(record))
     for index, row in enumerate(rows):
-        columns = {name: row[name] for name in ChatRequest.model_fields if not is_gap(row.get(name))}
+        columns = {name: row[name] for name in ChatRequest.model_fields if _is_option(name, row.get(name))}
         try:
-            requests.append(_request(params | columns, settings))
+            requests.append(_request(params | columns, settings, reasons))
         except InvalidRequest as error:
             name = error.path[0]
             if name in params and name not in columns:
@@ -127,6 +130,10 @@ def spread(record: Row) -> Iterator[Row]:
         yield {**record, **{name: column[index] for name, column in columns.items()}}
 
 
+def _is_option(name: str, cell: Any) -> bool:
+    return isinstance(cell, bool) if name in COMMON_NAMES else not is_gap(cell)
+
+
 def _join_cells(table: SplitTable) -> list[dict[str, Any]]:
     for index, cells in enumerate(table.data):
         if len(cells) != len(table.columns):
@@ -134,15 +141,17 @@ def _join_cells(table: SplitTable) -> list[dict[str, Any]]:
     return [dict(zip(table.columns, cells, strict=True)) for cells in table.data]
 
 
-def _request(fields: dict[str, Any], settings: Settings) -> ChatRequest:
+def _request(fields: dict[str, Any], settings: Settings, reasons: bool) -> ChatRequest:
     if isinstance(fields.get("messages"), str):
         raise InvalidRequest("messages", "must be a list of messages, not a string; if it is JSON, json.loads it first")
     if isinstance(fields.get("json_schema"), str):  # SQL has no type for a schema but a string
         fields["json_schema"] = parse_json(fields["json_schema"], "json_schema", settings.max_json_depth)
     request = RowRequest.parse(fields, max_parts=settings.max_parts)
     may_call_tools = request.tools and request.tool_choice != "none"
-    if may_call_tools or request.logprobs:
-        raise InvalidRequest(
-            "tools" if may_call_tools else "logprobs", "a row's answer is only its text; send a chat request instead"
-        )
+    beyond_text = {"tools": may_call_tools, "logprobs": request.logprobs, "confidence": request.confidence}
+    for name, asked in beyond_text.items():
+        if asked:
+            raise InvalidRequest(name, "a row's answer is only its text; send a chat request instead")
+    if reasons and "max_tokens" not in fields:
+        return with_default_bound(request, TOKENS_WITH_THINKING)
     return request

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from mistral_serve.entrypoints.formats.flat_fields import FlatRequest, read_request, write_reply
+from pydantic import BaseModel
+
+from mistral_serve.entrypoints.formats.flat_fields import DEFAULTS, FlatRequest, read_request, write_reply
 from mistral_serve.errors import InvalidRequest, MistralServeError, SetupError
 from mistral_serve.schemas import Reply
 
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 # Looked for at the start, because some are first imported after the download, or by the first picture or schema.
 REQUIRED_MODULES = (
     "accelerate", "bitsandbytes", "cv2", "filelock", "httpx2", "huggingface_hub", "llguidance", "mistral_common",
-    "PIL", "psutil", "pydantic_settings", "referencing", "safehttpx", "torch", "torchvision", "transformers",
+    "PIL", "psutil", "pydantic_settings", "pypdfium2", "referencing", "safehttpx", "torch", "torchvision",
+    "transformers",
 )  # fmt: skip
 
 
@@ -32,6 +35,15 @@ def start_llm(settings: Mapping[str, Any]) -> "LLM":
     logging.basicConfig()
     logging.getLogger("mistral_serve").setLevel(logging.INFO)
     return LLM(Settings.parse(settings))
+
+
+def given_fields(request: BaseModel | Mapping[str, Any]) -> dict[str, Any]:
+    """A request's fields, less the tutorial's `max_tokens` where only the class put it there."""
+    fields = dict(request)
+    left_out = isinstance(request, BaseModel) and "max_tokens" not in request.model_fields_set
+    if left_out and fields.get("max_tokens") == DEFAULTS.max_tokens:
+        del fields["max_tokens"]
+    return fields
 
 
 def answer(llm: "LLM", request: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +70,7 @@ def _complete(llm: "LLM", requests: list[Mapping[str, Any]]) -> list[Reply | Mis
     outcomes: dict[int, Reply | MistralServeError] = {}
     for index, fields in enumerate(requests):
         try:
-            valid[index] = read_request(fields, llm.settings)
+            valid[index] = read_request(fields, llm.settings, reasons=llm.reasons)
         except InvalidRequest as error:
             outcomes[index] = error
     answers = llm.map(request.chat for request in valid.values())

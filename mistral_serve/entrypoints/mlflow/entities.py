@@ -39,8 +39,10 @@ def successor(old: Entity, given: Entity, *, on_azure: bool) -> Entity:
     if same_model and not old.get("name", "").endswith(f"-{old.get('entity_version')}"):
         kept["name"] = old.get("name")
 
-    variables = kept.get("environment_vars", {}) | given.get("environment_vars", {})
-    entity = kept | given | {"environment_vars": {name: value for name, value in variables.items() if value}}
+    changes = given.get("environment_vars", {})
+    variables = kept.get("environment_vars", {}) | changes
+    variables = {name: value for name, value in variables.items() if changes.get(name) != ""}
+    entity = kept | given | {"environment_vars": variables}
     if "workload_size" in entity:
         entity = {name: value for name, value in entity.items() if name not in RANGES}
     return entity

@@ -113,8 +113,9 @@ def _fit_checkpoint(settings: Settings, weights: bool) -> Checkpoint:
     checkpoint = find_checkpoint(settings, weights=False)
     require_fit_for_chat(checkpoint.folder, checkpoint.name)
     servable_config(checkpoint.folder, settings)
-    if not weights and checkpoint.revision is None:
-        raise SetupError(f"an endpoint cannot read the folder {checkpoint.name}; log its weights too, or name a hub id")
+    for source in (checkpoint, checkpoint.base):
+        if not weights and source and source.revision is None:
+            raise SetupError(f"an endpoint cannot read the folder {source.name}; log its weights too, or name a hub id")
     return checkpoint
 
 
@@ -137,10 +138,14 @@ def _log(checkpoint: Checkpoint, settings: Settings, chat: bool, weights: bool, 
 def _contents(
     checkpoint: Checkpoint, settings: Settings, scratch: Path, chat: bool, weights: bool, entrypoint: bool
 ) -> dict[str, Any]:
+    from mistral_serve.chat import Codec
     from mistral_serve.entrypoints.mlflow.models import ChatModel, TableModel
     from mistral_serve.weights.prepare import prepare
 
     model = ChatModel if chat else TableModel
+    signature = (
+        ChatModel.signature() if chat else TableModel.signature(reasons=Codec(checkpoint.folder, settings).reasons)
+    )
     config = stored.describe(checkpoint, settings)
     (scratch / "model.py").write_text(LOADER.format(model.__name__))
     requirements = pinned_requirements()
@@ -161,7 +166,7 @@ def _contents(
         "code_paths": [str(PACKAGE)],
         "artifacts": artifacts,
         "model_config": config,
-        "signature": model.signature(),
+        "signature": signature,
         "pip_requirements": requirements,
         "metadata": about,
     }
