@@ -1,7 +1,6 @@
 """The file beside OUTPUT that lets a job carry on after a kill. docs/batch.md gives its format."""
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from mistral_serve.entrypoints.batch.answers import Answer
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.schemas import ChatRequest
+from mistral_serve.weights.files import sha256_of
 
 FORMAT_VERSION = 1
 _HEADER = json.dumps({"format": "mistral-serve batch journal", "version": FORMAT_VERSION}).encode() + b"\n"
@@ -113,7 +113,7 @@ class Journal:
             write(partial)
             self._require_own_output()  # again, since hours have passed
             # Before the rename: whichever OUTPUT a kill leaves, the journal knows it.
-            self._append({"output_sha256": _sha256(partial)})
+            self._append({"output_sha256": sha256_of(partial)})
             os.fsync(self._file.fileno())
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
@@ -153,7 +153,7 @@ class Journal:
         if not self.output.exists() or self.output.stat().st_size == 0:
             return
         written = {line.output_sha256 for line in self._read(_Written)}
-        if _sha256(self.output) not in written:
+        if sha256_of(self.output) not in written:
             cause = (
                 "was edited or replaced since this job wrote it" if written else "exists, and this job did not write it"
             )
@@ -172,11 +172,3 @@ class Journal:
             start = _HEADER
         self._file.write(start + json.dumps(record).encode() + b"\n")
         self._file.flush()
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
