@@ -8,7 +8,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.chat.realistic import BOOLEAN, among, record
-from tests.http.helpers import CHAT, HELLO, SHORT, refusal, schema_format, served
+from tests.http.helpers import CHAT, HELLO, INFER, SHORT, inputs, refusal, schema_format, served, user
 from tests.support import scripted
 
 POSTS = [CHAT, "/v1/responses", "/v1/completions", "/tokenize"]
@@ -29,6 +29,16 @@ def test_thinking_is_kept_apart_from_the_answer(reasoner, reasoner_llm):
     assert "".join(delta.reasoning for delta in deltas) == reasoner_llm.chat(HELLO).reasoning == scripted.THOUGHT
     for choice in both_ways(reasoner):
         assert (choice.message.reasoning_content, choice.message.content) == (scripted.THOUGHT, scripted.ANSWER)
+
+
+def test_it_thinks_behind_inferless_format_too_whose_defaults_would_keep_it_from_that(reasoner_llm):
+    with served(reasoner_llm) as http:
+        outputs = {
+            item["name"]: item["data"][0] for item in http.post(INFER, json=inputs(prompt="Hi")).json()["outputs"]
+        }
+
+    assert outputs["generated_text"] == scripted.ANSWER
+    assert outputs["prompt_tokens"] == len(reasoner_llm.chat(user("Hi")).prompt_token_ids)
 
 
 def test_a_schema_and_a_forced_call_apply_after_it(reasoner):

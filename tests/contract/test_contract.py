@@ -13,8 +13,10 @@ import pytest
 
 from mistral_serve import ChatRequest, InvalidRequest
 from mistral_serve.entrypoints.cli import main
+from mistral_serve.media.data_urls import data_url
 from tests.http.helpers import openai_client
 from tests.support import pictures
+from tests.support.documents import strip_pdf
 from tests.support.server import serving
 from tests.support.sharing import engine_flags, lending, variant
 
@@ -78,6 +80,8 @@ class Case:
 CASES = {
     "text": Case(),
     "image": Case(image=pictures.data_url(pictures.noise(90, 60))),
+    "pdf": Case(image=data_url(strip_pdf("One", "Two"))),
+    "cut-off pdf": Case(image=data_url(strip_pdf("One")[:-40]), cause="the PDF is cut off"),
     "schema": Case(schema=SCHEMA, max_tokens=80),
     "bad value": Case(temperature=-1, cause="greater than or equal to 0"),
     "not an image": Case(image="data:image/png;base64," + base64.b64encode(b"words").decode(), cause="not an image"),

@@ -1,6 +1,7 @@
 """The routes that reach the model. Each parses a wire format, calls the model, and translates back."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Response
@@ -114,7 +115,7 @@ async def count_tokens(caller: TheCaller) -> tokenize.Tokens:
 )
 async def infer(name: AnyName, caller: TheCaller) -> tensors.InferResponse:
     """Inferless's format."""
-    request, request_id = await caller.parse(_read_tensors)
+    request, request_id = await caller.parse(partial(_read_tensors, reasons=caller.llm.reasons))
     with errors_renamed(request.rename_error):
         [reply] = await caller.complete(request.chat)
     return tensors.write_outputs(flat_fields.write_reply(reply), caller.llm.model_name, request_id)
@@ -129,20 +130,24 @@ async def infer(name: AnyName, caller: TheCaller) -> tensors.InferResponse:
 )
 async def invocations(caller: TheCaller) -> tables.Predictions | chat_replies.Completion | Response:
     """MLflow's format. A body with `messages` is a chat request, and can stream. Any other is a table."""
-    request = await caller.parse(_read_invocation)
+    request = await caller.parse(partial(_read_invocation, reasons=caller.llm.reasons))
     if isinstance(request, ChatCompletionRequest):
         return await _answer_chat(caller, request)
     rows = await caller.complete_each(request, tables.in_row)
     return {"predictions": [reply.text for [reply] in rows]}
 
 
-def _read_tensors(body: dict[str, Any], settings: Settings) -> tuple[flat_fields.FlatRequest, object]:
+def _read_tensors(body: dict[str, Any], settings: Settings, reasons: bool) -> tuple[flat_fields.FlatRequest, object]:
     fields, request_id = tensors.read_inputs(body)
-    return flat_fields.read_request(fields, settings), request_id
+    return flat_fields.read_request(fields, settings, reasons=reasons), request_id
 
 
-def _read_invocation(body: dict[str, Any], settings: Settings) -> ChatCompletionRequest | list[ChatRequest]:
-    return chat_requests.read_request(body, settings) if tables.is_chat(body) else tables.read_rows(body, settings)
+def _read_invocation(
+    body: dict[str, Any], settings: Settings, reasons: bool
+) -> ChatCompletionRequest | list[ChatRequest]:
+    if tables.is_chat(body):
+        return chat_requests.read_request(body, settings)
+    return tables.read_rows(body, settings, reasons=reasons)
 
 
 async def _answer_chat(caller: Caller, request: ChatCompletionRequest) -> chat_replies.Completion | Response:
