@@ -1,50 +1,18 @@
-"""The real command: its exit status, a SIGKILL, and Ray. Ray calls outside hosts, so it runs in a namespace."""
+"""The real command: its exit status, and a SIGKILL."""
 
-import contextlib
 import json
-import os
 import subprocess
-import sys
-import tempfile
 
-import psutil
 import pytest
 
-from mistral_serve import ChatRequest, SetupError
-from mistral_serve.entrypoints.batch.cluster import plan_workers
 from mistral_serve.entrypoints.cli import main
-from tests.batch.files import column, journaled_rows, wait_until, write_jsonl, write_prompts
-from tests.support import namespace, pictures
-
-TOKENS = 12
-FLAGS = f"--max-tokens {TOKENS} --temperature 0 --device cpu --dtype float32 --quantization none".split()
-FLAGS += ["--max-batch-size", "4", "--kv-cache-tokens", "2048"]
-
-
-def command(model, *arguments):
-    return [sys.executable, "-m", "mistral_serve", "batch", *arguments, "--model", str(model), *FLAGS]
-
-
-def expected_answers(llm, contents):
-    requests = [
-        ChatRequest(messages=[{"role": "user", "content": content}], max_tokens=TOKENS, temperature=0)
-        for content in contents
-    ]
-    return [reply.text for reply in llm.map(requests)]
-
-
-@contextlib.contextmanager
-def started(arguments, folder, **options):
-    with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
-        process = psutil.Popen(arguments, cwd=folder, stdout=stdout, stderr=stderr, **options)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for member in [*process.children(recursive=True), process]:
-                member.kill()
-        process.wait()
-        print((folder / "stderr").read_text())  # pytest shows it after a failure
+from tests.batch.commands import command, expected_answers, started
+from tests.batch.files import (
+    column,
+    journaled_rows,
+    wait_until,
+    write_prompts,
+)
 
 
 @pytest.mark.parametrize(
@@ -95,73 +63,3 @@ def test_after_a_sigkill_the_same_command_carries_on(miniature, miniature_llm, t
     assert "rows/s, 00:00 left" in rerun.stderr
     assert sorted(journaled_rows(output)) == list(range(1, len(prompts) + 1))
     assert column(output) == [*expected_answers(miniature_llm, prompts), None]
-
-
-def test_on_ray_a_killed_worker_loses_and_doubles_no_row(miniature, miniature_llm, batch, tmp_path):
-    pytest.importorskip("ray")
-    image, output = pictures.noise(30, 30), tmp_path / "out.jsonl"
-    image.save(tmp_path / "a.png")
-    (tmp_path / "broken.png").write_text("no picture")
-    rows = [{"prompt": f"Question {number}", "image": None if number % 10 else "a.png"} for number in range(60)]
-    write_jsonl(tmp_path / "in.jsonl", [*rows, {"prompt": "Hi", "image": "broken.png"}])
-    batch("in.jsonl", limit=3, max_tokens=TOKENS)  # begun without Ray
-    (tmp_path / "model").symlink_to(miniature)
-    arguments = namespace.isolated(command("model", "in.jsonl", "out.jsonl", "--ray", "--workers", "2"))
-
-    def engines():
-        found = []
-        for child in process.children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [child] if "MapBatches(Worker)" in " ".join(child.cmdline()) else []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return [child for child in found if child.parent() not in found]  # a fork has its parent's title
-        return []
-
-    def kill_a_busy_one(workers):
-        for worker in workers:
-            worker.suspend()  # or its task could end between the look and the kill
-            if ".submit" in " ".join(worker.cmdline()):  # Ray adds the running method to a worker's title
-                worker.kill()
-                return True
-            worker.resume()
-        return False
-
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's sockets go there, and their paths have 107 bytes
-        environment |= {"RAY_TMPDIR": short, "HOME": short, "HF_HUB_OFFLINE": "1"}  # it saves a token in HOME
-        environment["RAY_worker_niceness"] = "0"  # at Ray's own 15, workers starve on a busy machine
-        with started(arguments, tmp_path, env=environment) as process:
-            wait_until(lambda: len(engines()) == 2, process)
-            workers = engines()
-            assert workers[0].environ()["RAY_USAGE_STATS_ENABLED"] == "0"
-            wait_until(lambda: len(journaled_rows(output)) > 3 and kill_a_busy_one(workers), process)
-            assert len(journaled_rows(output)) < len(rows)
-            assert process.wait(timeout=600) == 1
-
-    assert "57 answered, 3 kept from earlier runs, 1 failed" in (tmp_path / "stderr").read_text()
-    assert "died or was killed while executing a task" in (tmp_path / "stderr").read_text()
-    assert (tmp_path / "stdout").read_text() == ""
-    assert sorted(journaled_rows(output)) == list(range(1, len(rows) + 1))
-    contents = [[pictures.image_part(image)] * bool(row["image"]) + [row["prompt"]] for row in rows]
-    assert column(output) == [*expected_answers(miniature_llm, contents), None]
-    assert column(output, "error")[-1].startswith("image broken.png: not an image")
-
-
-@pytest.mark.parametrize(
-    ("cluster", "device", "workers", "plan"),
-    [
-        ({"CPU": 64, "GPU": 4}, "auto", None, (4, {"num_gpus": 1, "num_cpus": 1})),
-        ({"CPU": 64, "GPU": 4}, "cuda", 4, (4, {"num_gpus": 1, "num_cpus": 1})),
-        ({"CPU": 64, "GPU": 4}, "cpu", 6, (6, {"num_gpus": 0, "num_cpus": 1})),
-        ({"CPU": 8}, "auto", None, (1, {"num_gpus": 0, "num_cpus": 1})),
-        ({"CPU": 2}, "auto", 3, (3, {"num_gpus": 0, "num_cpus": 0.66})),
-    ],
-)
-def test_workers_fit_the_cluster(cluster, device, workers, plan):
-    assert plan_workers(cluster, device, workers) == plan
-
-
-@pytest.mark.parametrize(("cluster", "cause"), [({"CPU": 8}, "has no GPU"), ({"CPU": 8, "GPU": 4}, "has 4")])
-def test_workers_that_would_wait_for_ever_are_refused(cluster, cause):
-    with pytest.raises(SetupError, match=cause):
-        plan_workers(cluster, "cuda", 5)

@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import socket
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,10 +24,10 @@ log = logging.getLogger(__name__)
 # A worker takes two engine batches at once, as this many blocks. A block lasts as long as its slowest row, so with one
 # large block the engine would run nearly empty before each next one.
 BLOCKS_PER_WORKER = 8
-# Ray restarts a dead worker and resends its blocks, by default without limit. This suits nodes that come and go, and
-# still ends the loop where loading the model, or one row, kills each worker.
-MAX_RESTARTS = 10
-STALL_MINUTES = 60  # for workers that never start. It leaves time to download the model
+# Ray restarts a dead worker and resends its blocks without limit, which suits nodes that come and go. These end the
+# loop where loading the model kills a worker, and where a row does. The second leaves time to download the model.
+LOADING_DEATHS = 3
+STALL_MINUTES = 60
 
 
 @contextmanager
@@ -52,13 +53,8 @@ def ray_engines(work: Work, workers: int | None = None) -> Iterator[AnswerAll]:
         yield partial(_answer_all, _portable(work), count, resources)
     except ExecutionTimeoutError as error:
         raise EngineError(
-            f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or hang. Ray's logs say "
+            f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or keep dying. Ray's logs say "
             "why. Run the same command again to carry on"
-        ) from error
-    except ray.exceptions.ActorDiedError as error:
-        raise EngineError(
-            f"a Ray worker keeps dying, and was restarted {MAX_RESTARTS} times. The usual cause is too little memory "
-            "on its node, and Ray's logs say more. Run the same command again to carry on"
         ) from error
     except ray.exceptions.RayError as error:
         cause = str(error).strip().rpartition("\n")[2]  # above it is a traceback
@@ -93,6 +89,7 @@ def _answer_all(
     work: Work, workers: int, resources: dict[str, float], tasks: Iterable[Task], on_answer: OnAnswer
 ) -> None:
     import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -110,13 +107,14 @@ def _answer_all(
         max_tasks_in_flight_per_actor=BLOCKS_PER_WORKER,
         enable_true_multi_threading=True,
     )
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # other nodes may go
+    loads = ray.remote(Loads).options(num_cpus=0, scheduling_strategy=here).remote()
     results = ray.data.from_arrow_refs(blocks).map_batches(
         Worker,
-        fn_constructor_args=[work],
+        fn_constructor_args=[work, loads],
         compute=pool,
         batch_size=rows,
         batch_format="pyarrow",
-        max_restarts=MAX_RESTARTS,
         **resources,
     )
     # No prefetching, which would hold finished rows back from the journal.
@@ -127,15 +125,28 @@ def _answer_all(
             on_answer(*result)
 
 
+class Loads:
+    """An actor that remembers what a restarted worker cannot: how often it began to load the model and did not end."""
+
+    def __init__(self) -> None:
+        self._unfinished: Counter[str] = Counter()
+
+    def begin(self, worker: str) -> int:
+        """How many of its earlier loads in a row were cut off."""
+        self._unfinished[worker] += 1
+        return self._unfinished[worker] - 1
+
+    def end(self, worker: str) -> None:
+        del self._unfinished[worker]
+
+
 class Worker:
     """An error that ends the job is sent as a result, since Ray would wrap it in pages of traceback."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, loads: Any) -> None:
         self._answerer: Answerer | MistralServeError
         try:
-            from mistral_serve.llm import LLM
-
-            self._answerer = Answerer(LLM(work.settings), work)
+            self._answerer = _load(work, loads)
         except Exception as error:  # such as a library that is broken on this node
             cause = error if isinstance(error, MistralServeError) else f"{type(error).__name__}: {error}"
             self._answerer = SetupError(f"in a Ray worker on {socket.gethostname()}: {cause}")
@@ -149,6 +160,22 @@ class Worker:
         except EngineError as error:
             return _pack([error])
         return _pack(answers)
+
+
+def _load(work: Work, loads: Any) -> Answerer:
+    import ray
+
+    worker = ray.get_runtime_context().get_actor_id()  # a restart keeps it
+    if ray.get(loads.begin.remote(worker)) >= LOADING_DEATHS:
+        raise SetupError(
+            f"it died {LOADING_DEATHS} times in a row while it loaded the model. The usual cause is too little "
+            "memory, and Ray's logs say more"
+        )
+    from mistral_serve.llm import LLM
+
+    answerer = Answerer(LLM(work.settings), work)
+    loads.end.remote(worker)
+    return answerer
 
 
 def _pack(items: list[Any]) -> pa.Table:
