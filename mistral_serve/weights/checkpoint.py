@@ -117,7 +117,7 @@ def _locate(model: HubModel) -> Checkpoint:
             folder = model.download(CONFIG_FILES, cached_only=True)
         except HubError:
             raise error from None
-        log.warning("Going on with the files in the hub's cache, despite this: %s", error)
+        log.warning("Going on with the cached files, which may lack %s, despite this: %s", SYSTEM_PROMPT, error)
     return Checkpoint(model.name, folder.name, folder)
 
 

@@ -24,9 +24,10 @@ def test_each_kernel_gives_its_twins_values_in_the_interpreter(tmp_path):
 @pytest.mark.parametrize(
     "cases",
     [
-        ("80/bfloat16/mistral", "80/bfloat16/ministral3", "90/float16/mistral"),
+        ("80/bfloat16/mistral", "90/float16/ministral3"),
         pytest.param(
-            ("80/float16/ministral3", "90/bfloat16/ministral3", "86/bfloat16/mistral"), marks=pytest.mark.slow
+            ("80/float16/mistral", "80/bfloat16/ministral3", "90/bfloat16/mistral", "86/bfloat16/mistral"),
+            marks=pytest.mark.slow,
         ),
     ],
     ids=str,

@@ -55,12 +55,12 @@ def as_the_first_release_wrote_it(volume):
     return path.parent
 
 
-@pytest.mark.parametrize("fault", ["an outage", "a dropped connection", "a proxy's page"])
-def test_a_new_replica_starts_with_the_hub_down(hub, replica, caplog, fault):
+def test_a_new_replica_starts_with_the_hub_down(hub, replica, caplog):
     first = replica()
-    hub.fault = FAULTS[fault]
-    assert replica() == first
-    assert "Starting from" in caplog.text
+    for fault in ("an outage", "a dropped connection", "a proxy's page"):
+        hub.fault = FAULTS[fault]
+        assert replica() == first
+    assert caplog.text.count("Starting from") == 3
 
 
 def test_a_pinned_commit_does_not_ask_the_hub_at_all(hub, replica):
@@ -78,20 +78,13 @@ def test_the_template_is_the_copys_with_the_hub_up_too(replica, volume):
     assert len(replica()[0]) == len(before) + 3
 
 
-@pytest.mark.parametrize(
-    "other", [{"revision": "v2"}, {"dtype": "bfloat16"}, {"quantization": "none"}, {"model": "b/tiny"}]
-)
-def test_a_copy_of_anything_else_does_not_stand_in(hub, replica, other):
+def test_a_copy_of_anything_else_does_not_stand_in_and_nor_does_a_cut_one(hub, replica, volume):
     replica()
     hub.fault = FAULTS["an outage"]
-    with pytest.raises(SetupError, match="could not be downloaded"):
-        replica(**other)
-
-
-def test_nor_does_a_cut_one(hub, replica, volume):
-    replica()
+    for other in ({"revision": "v2"}, {"dtype": "bfloat16"}, {"quantization": "none"}, {"model": "other/tiny"}):
+        with pytest.raises(SetupError, match="could not be downloaded"):
+            replica(**other)
     next(volume.glob("*/*.safetensors")).write_bytes(b"cut")
-    hub.fault = FAULTS["an outage"]
     with pytest.raises(SetupError, match="could not be downloaded"):
         replica()
 
