@@ -51,4 +51,4 @@ def test_what_is_not_formatted_stays_as_it_was_written(http, text):
 
 def test_a_text_past_the_limit_is_refused(http):
     error = refusal(http.post(page.MARKDOWN_PATH, content="a" * (markdown.MAX_BYTES + 1)))
-    assert "100,000 bytes" in error["message"]
+    assert "50,000 bytes" in error["message"]

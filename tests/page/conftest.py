@@ -36,7 +36,7 @@ def visit(browser):
     strays, thrown = [], []
 
     def open_page(url, device=DESKTOP, before="", **options):
-        context = contexts.enter_context(browser.new_context(**device))
+        context = contexts.enter_context(browser.new_context(**device, reduced_motion="reduce"))  # to spare the CPU
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         context.set_default_timeout(PATIENCE * 1000)
         context.add_init_script(before)

@@ -83,6 +83,7 @@ def test_the_keyboard_alone_reaches_everything_and_the_focus_shows(visit, url):
 
 
 @pytest.mark.parametrize(("device", "scheme"), [(DESKTOP, "light"), (PHONE, "dark")], ids=["desktop", "phone"])
+@pytest.mark.slow
 def test_axe_finds_nothing_and_nothing_is_wider_than_the_screen(visit_stored, device, scheme):
     visitor = visit_stored(device)
     page = visitor.page

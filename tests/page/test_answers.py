@@ -73,6 +73,7 @@ def test_a_record_shows_its_values_as_written_and_marks_the_doubtful_ones(visit_
     expect(table.locator(".doubtful .value")).to_have_text(["<b>x</b>", "Pie"])
 
 
+@pytest.mark.slow
 def test_the_example_becomes_a_table_with_the_servers_confidence(visit, reasoner_url):
     visitor = visit(reasoner_url, **{"Max tokens": "200"})
     visitor.page.get_by_role("button", name="Try an extraction").click()
@@ -86,6 +87,7 @@ def test_the_example_becomes_a_table_with_the_servers_confidence(visit, reasoner
     expect(visitor.answers.locator("td small")).to_have_text([re.compile(r"^\d+%")] * 3)
 
 
+@pytest.mark.slow
 def test_a_schema_can_be_refused_cut_off_or_hold_one_value(visit, url):
     visitor = visit(url, **{"JSON Schema": '{"type": "array", "uniqueItems": true}'})
     visitor.send("Hello.")

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.http.helpers import PATIENCE, is_idle, user, wait_until
@@ -84,6 +85,7 @@ def test_a_reload_keeps_the_conversation_the_draft_and_the_options(visit, url):
     assert (after["temperature"], len(after["messages"][2]["content"])) == (0.5, 2)
 
 
+@pytest.mark.slow
 def test_a_reload_during_an_answer_keeps_what_had_come(visit, url):
     visitor = visit(url, **ENDLESS)
     visitor.send("Go on.")
@@ -124,6 +126,7 @@ def test_an_edit_and_a_retry_add_versions_and_lose_nothing(visit, url):
     expect(visitor.prompt).to_have_value("A draft.")
 
 
+@pytest.mark.slow
 def test_chats_stay_apart_and_a_deleted_one_takes_its_files(visit, proxy):
     visitor = visit(proxy.url)
     page = visitor.page

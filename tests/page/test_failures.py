@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from mistral_serve.entrypoints.http.app import attach_model, create_loading_app
@@ -59,6 +60,7 @@ def test_a_server_that_is_down_is_said_to_be(visit, miniature_llm):
     expect(visitor.prompt).to_have_value("Anyone there?")
 
 
+@pytest.mark.slow
 def test_the_page_waits_for_a_model_that_is_loading(visit, miniature_llm):
     llm = variant(miniature_llm)
     app = create_loading_app(llm.settings)
@@ -77,6 +79,7 @@ def test_the_page_waits_for_a_model_that_is_loading(visit, miniature_llm):
         assert visitor.answer()
 
 
+@pytest.mark.slow
 def test_behind_a_proxy_the_page_finds_the_server_again_and_keeps_an_answer_that_broke_off(visit, proxy):
     visitor = visit(proxy.url)
     waiting = visitor.page.get_by_text("Waiting for the server")
@@ -106,11 +109,12 @@ def test_comments_and_other_fields_that_a_proxy_adds_to_the_stream_are_ignored(v
     expect(visitor.turns).to_contain_text("Cut off at the token limit")
 
 
+@pytest.mark.slow
 def test_a_browser_that_stores_nothing_can_still_chat(visit, url):
     visitor = visit(url, before=NO_STORAGE)
+    expect(visitor.alert).to_contain_text("a reload would lose this chat")
     visitor.attach("a.png", pictures.encoded(pictures.noise(40, 30)))
 
     visitor.send("Hello.")
 
     expect(visitor.turns).to_contain_text("6 tokens")
-    expect(visitor.alert).to_contain_text("a reload would lose this chat")

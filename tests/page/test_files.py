@@ -3,6 +3,7 @@
 import base64
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.http.helpers import user
@@ -53,6 +54,7 @@ def test_a_file_that_is_no_picture_is_named(visit, url):
     assert visitor.ask("")
 
 
+@pytest.mark.slow
 def test_a_request_that_is_too_large_says_so(visit, miniature_llm):
     with serving(variant(miniature_llm, max_body_bytes=100_000)) as url:
         visitor = visit(url)

@@ -10,7 +10,7 @@ from markdown_it.token import Token
 from mistral_serve.concurrency.workers import Workers
 from mistral_serve.errors import InvalidRequest
 
-MAX_BYTES = 100_000
+MAX_BYTES = 50_000
 # Apart from the workers that parse requests, so that formatting never holds up an answer.
 WORKERS = Workers("markdown", {10_000: 1, math.inf: 1})
 
@@ -45,7 +45,8 @@ def _picture_as_link(token: Token) -> list[Token]:
 
 
 # References are off: their definitions would vanish from the answer, and a few kilobytes of them unfold to gigabytes.
-_MARKDOWN = _Markdown("js-default", {"html": False, "breaks": True}).disable("reference")
+# A run of brackets costs time in proportion to `maxNesting`, of which a list takes two for each level.
+_MARKDOWN = _Markdown("js-default", {"html": False, "breaks": True, "maxNesting": 40}).disable("reference")
 _MARKDOWN.core.ruler.push("adjust", _adjust)
 
 

@@ -41,7 +41,8 @@ export async function call(url, options = {}) {
 
 export async function* streamChat(request, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
-  const response = await call(CHAT_URL, { method: "POST", headers: { "Content-Type": "application/json" }, body, signal });
+  const headers = { "Content-Type": "application/json" };
+  const response = await call(CHAT_URL, { method: "POST", headers, body, signal });
   for await (const data of eventsOf(response)) {
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);

@@ -4,7 +4,7 @@
 //   `end` is the server's finish reason, or "failed". An answer that was stopped, by a reload too, has none.
 
 import { streamChat } from "./api.js";
-import { changed, chat as openChat, emptyDraft, isBlank, running, turnById } from "./chats.js";
+import { changed, chat as current, emptyDraft, isBlank, running, turnById } from "./chats.js";
 import { announce, notify } from "./dom.js";
 import { explain } from "./failures.js";
 import { markRefused } from "./files.js";
@@ -13,7 +13,7 @@ import { requestFor, sourcesOf } from "./request.js";
 import { newId } from "./storage.js";
 
 export function sendDraft() {
-  const chat = openChat;
+  const chat = current;
   const { draft } = chat;
   if (isBlank(draft)) return notify("Type a message or attach a file, then send.");
   const turn = addTurn(draft, draft.replaces ? turnById(chat, draft.replaces).parent : chat.last);
@@ -24,19 +24,19 @@ export function sendDraft() {
 
 export function retry(old) {
   const turn = addTurn(old, old.parent);
-  if (turn) ask(openChat, turn, () => {});
+  if (turn) ask(current, turn, () => {});
 }
 
 export function stop() {
-  running.get(openChat.id)?.controller.abort();
+  running.get(current.id)?.controller.abort();
 }
 
 function addTurn({ text, files }, parent) {
-  if (running.has(openChat.id)) return void notify("Wait for this answer, or stop it.");
+  if (running.has(current.id)) return void notify("Wait for this answer, or stop it.");
   const options = readOptions();
   if (!options) return;
   const turn = { id: newId(), parent, text, files, options, answer: { text: "", thoughts: "", tokens: 0 } };
-  openChat.turns.push(turn);
+  current.turns.push(turn);
   return turn;
 }
 
@@ -79,10 +79,10 @@ async function receive(request, answer, signal, show) {
       answer.text += delta.content ?? "";
       answer.thoughts += delta.reasoning_content ?? "";
       answer.tokens += 1; // counted by chunks, until the last one brings the true number
-      const elapsed = performance.now() - sent;
-      answer.waitedMs ??= elapsed;
-      answer.writingMs = elapsed - answer.waitedMs;
+      answer.waitedMs ??= performance.now() - sent;
     }
+    // At every chunk, because the count includes the stop token, which has no text.
+    if (answer.tokens) answer.writingMs = performance.now() - sent - answer.waitedMs;
     if (finish_reason) Object.assign(answer, { end: finish_reason, confidence });
     if (usage) answer.tokens = usage.completion_tokens;
     show();

@@ -32,7 +32,8 @@ async function explainSilence(sources) {
   if (!(await connect())) return "The server cannot be reached. Check that it is running, then try again.";
   // A server that refuses a large body may hang up on it, and then the browser never sees the refusal.
   const withFiles = sources.some((source) => source.files.length);
-  return `The connection to the server broke. Try again${withFiles ? ", with fewer or smaller files if it breaks again" : ""}.`;
+  const advice = withFiles ? "Try again, with fewer or smaller files if it breaks again." : "Try again.";
+  return `The connection to the server broke. ${advice}`;
 }
 
 function wayOut(error, file) {

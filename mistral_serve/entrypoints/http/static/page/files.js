@@ -1,6 +1,6 @@
 // Attached files: taking them in, and showing them.
 
-import { changed, chat as openChat, forgetUnusedFiles } from "./chats.js";
+import { changed, chat as current, forgetUnusedFiles } from "./chats.js";
 import { $, drawList, fromTemplate, notify } from "./dom.js";
 import { loadFile, newId, saveFile } from "./storage.js";
 
@@ -9,7 +9,7 @@ const MAX_BYTES = 256e6;
 let refused;
 
 export async function attach(files) {
-  const chat = openChat;
+  const chat = current;
   const mistakes = [];
   notify("");
   for (const file of [...files]) { // one by one, to keep their order
@@ -74,7 +74,7 @@ async function load(picture, file) {
 }
 
 function remove(file) {
-  openChat.draft.files = openChat.draft.files.filter(({ id }) => id !== file.id);
+  current.draft.files = current.draft.files.filter(({ id }) => id !== file.id);
   if (file.id === refused) notify("");
   forgetUnusedFiles([file]);
   changed();

@@ -29,7 +29,9 @@ function wire(panel, button) {
   };
   // A click on the backdrop. The press is what counts, since a selection that began inside may end outside.
   let pressedOutside = false;
-  panel.onpointerdown = ({ offsetX, target }) => (pressedOutside = target === panel && (offsetX < 0 || offsetX > panel.offsetWidth));
+  panel.onpointerdown = ({ offsetX, target }) => {
+    pressedOutside = target === panel && (offsetX < 0 || offsetX > panel.offsetWidth);
+  };
   panel.onclick = ({ target }) => {
     if (pressedOutside && target === panel) panel.close();
   };

@@ -9,7 +9,7 @@ export function sourcesOf(chat, turn) {
   const sources = turn.options.system ? [{ role: "system", text: turn.options.system, files: [] }] : [];
   for (const { id, text, files, answer } of pathTo(chat, turn.id)) {
     sources.push({ role: "user", text, files });
-    if (id !== turn.id && answer.text) sources.push({ role: "assistant", ...answer, files: [] });
+    if (id !== turn.id && answer.text.trim()) sources.push({ role: "assistant", ...answer, files: [] });
   }
   return sources;
 }
@@ -18,7 +18,8 @@ export async function requestFor(chat, turn) {
   const { system, schema, ...options } = turn.options;
   const request = { ...options, messages: await Promise.all(sourcesOf(chat, turn).map(toMessage)) };
   if (!schema) return request;
-  return { ...request, response_format: { type: "json_schema", json_schema: { name: "answer", schema } }, confidence: true };
+  const response_format = { type: "json_schema", json_schema: { name: "answer", schema } };
+  return { ...request, response_format, confidence: true };
 }
 
 // The body is a quoted here-document: the shell expands nothing in it, and a file is too long for an argument.
@@ -26,7 +27,8 @@ export async function curlFor(chat, turn) {
   const authorization = key ? '  -H "Authorization: Bearer $MISTRAL_SERVE_API_KEY" \\\n' : "";
   const url = CHAT_URL.href.replaceAll("'", "%27");
   const body = JSON.stringify(await requestFor(chat, turn));
-  return `curl '${url}' \\\n${authorization}  -H 'Content-Type: application/json' --data-binary @- <<'JSON'\n${body}\nJSON\n`;
+  const headers = `${authorization}  -H 'Content-Type: application/json'`;
+  return `curl '${url}' \\\n${headers} --data-binary @- <<'JSON'\n${body}\nJSON\n`;
 }
 
 async function toMessage({ role, text, files, thoughts }) {

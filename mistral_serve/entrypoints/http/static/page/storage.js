@@ -6,10 +6,11 @@ import { notify } from "./dom.js";
 // Servers behind one proxy share an origin, and differ only by their prefix.
 export const HOME = `mistral-serve:${new URL(".", document.baseURI).pathname}`;
 const CHAT = `${HOME}:chat:`;
-const NOT_KEPT = "This browser's storage is full or turned off, so a reload would lose this chat. Delete older chats to make room.";
+const WARN_EVERY_MS = 60000;
 
 const contents = new Map(); // a file's id -> the promise of its bytes
 let database;
+let warnedAt = -Infinity;
 
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
@@ -25,7 +26,7 @@ export function saveChat(chat) {
   try {
     localStorage.setItem(CHAT + chat.id, JSON.stringify(chat));
   } catch {
-    notify(NOT_KEPT);
+    warnNotKept();
   }
 }
 
@@ -44,7 +45,7 @@ export function onSaveInOtherTab(listener) {
 
 export async function saveFile(id, bytes) {
   contents.set(id, bytes);
-  await transact("readwrite", (files) => files.put(bytes, id)).catch(() => notify(NOT_KEPT));
+  await transact("readwrite", (files) => files.put(bytes, id)).catch(warnNotKept);
 }
 
 /** As a Blob. */
@@ -58,6 +59,13 @@ export async function loadFile({ id, name, type }) {
 export function forgetFile(id) {
   contents.delete(id);
   transact("readwrite", (files) => files.delete(id)).catch(() => {}); // then it was never stored
+}
+
+/** Not at every failed save, or it would hide all other notices. */
+function warnNotKept() {
+  if (performance.now() - warnedAt < WARN_EVERY_MS) return;
+  warnedAt = performance.now();
+  notify("This browser's storage is full or off, so a reload would lose this chat. Delete older chats to make room.");
 }
 
 async function transact(mode, act) {

@@ -4,6 +4,7 @@ import { element, setText } from "./dom.js";
 import { codeBlock, scrolling } from "./markdown.js";
 
 const DOUBTFUL_BELOW = 0.9; // as in a batch job's workbook
+const LEGEND = "Each percentage is how sure the model was. Check a value that has a question mark.";
 
 /** A number as the model wrote it. JavaScript would drop the last digit of 12.50, and round a long invoice number. */
 class Written {
@@ -12,22 +13,26 @@ class Written {
   }
 }
 
+function keepDigits(_, value, context) {
+  return typeof value === "number" ? new Written(context?.source ?? `${value}`) : value;
+}
+
 export function drawRecord(view, { text, end, confidence }) {
   if (end !== "stop") { // it is no JSON yet
     if (!view.firstChild) view.append(element("code", { className: "unformatted" }));
     return setText(view.firstChild, text);
   }
   if (view.querySelector("table")) return;
-  const record = JSON.parse(text, (_, value, context) => (typeof value === "number" ? new Written(context?.source ?? `${value}`) : value));
+  const record = JSON.parse(text, keepDigits);
   const scores = confidence ?? {};
-  view.replaceChildren(scrolling(hasParts(record) ? tableOf(record, "", scores) : table([row([cellOf(record, "", scores)])])));
-  if (view.querySelector("small")) {
-    view.append(element("p", { className: "hint" }, "Each percentage is how sure the model was. Check a value that has a question mark."));
-  }
+  const whole = hasParts(record) ? tableOf(record, "", scores) : table([row([cellOf(record, "", scores)])]);
+  view.replaceChildren(scrolling(whole));
+  if (view.querySelector("small")) view.append(element("p", { className: "hint" }, LEGEND));
   view.append(element("details", {}, element("summary", {}, "JSON"), codeBlock(text.trim())));
 }
 
-const hasParts = (value) => value instanceof Object && !(value instanceof Written) && Object.keys(value).length > 0;
+const isContainer = (value) => value instanceof Object && !(value instanceof Written);
+const hasParts = (value) => isContainer(value) && Object.keys(value).length > 0;
 const isObject = (value) => hasParts(value) && !Array.isArray(value);
 const inside = (pointer, name) => `${pointer}/${`${name}`.replaceAll("~", "~0").replaceAll("/", "~1")}`;
 const table = (rows) => element("table", {}, element("tbody", {}, ...rows));
@@ -37,7 +42,9 @@ const heading = (name, scope) => element("th", { scope, dir: "auto" }, name);
 /** An object has a row for each property. A list has one for each item, and a list of objects has columns too. */
 function tableOf(value, pointer, scores) {
   const cell = (parent, at, name) => cellOf(parent[name], inside(at, name), scores);
-  if (isObject(value)) return table(Object.keys(value).map((name) => row([heading(name, "row"), cell(value, pointer, name)])));
+  if (isObject(value)) {
+    return table(Object.keys(value).map((name) => row([heading(name, "row"), cell(value, pointer, name)])));
+  }
   if (!value.every(isObject)) return table(value.map((_, index) => row([cell(value, pointer, index)])));
   const columns = [...new Set(value.flatMap(Object.keys))];
   const rows = value.map((item, index) =>
@@ -48,8 +55,9 @@ function tableOf(value, pointer, scores) {
 
 function cellOf(value, pointer, scores) {
   if (hasParts(value)) return element("td", {}, tableOf(value, pointer, scores));
-  const absent = value === null || value === "" || (value instanceof Object && !(value instanceof Written));
-  const text = element("span", { className: absent ? "value absent" : "value", dir: "auto" }, absent ? JSON.stringify(value) : `${value}`);
+  const absent = value === null || value === "" || isContainer(value);
+  const written = absent ? JSON.stringify(value) : `${value}`;
+  const text = element("span", { className: absent ? "value absent" : "value", dir: "auto" }, written);
   const score = scores[pointer];
   if (score === undefined) return element("td", {}, text);
   const doubtful = score < DOUBTFUL_BELOW;
