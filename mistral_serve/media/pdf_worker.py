@@ -73,11 +73,21 @@ def _describe(document: Any, numbers: list[int], max_pixels: int) -> Answer:
             if not all(0 < side < math.inf for side in size) or _lost_its_content(document, page):
                 raise _damaged(number)
             _check_pictures(page, number, max_pixels)
-            # What was typed into a form or stamped on it becomes part of the page's text, once that is loaded again.
-            raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
-        with _page(document, number) as page:
-            described.append((*size, page.get_textpage().get_text_bounded().translate(_TIDY).strip()))
+            described.append((*size, _text(document, page, number).translate(_TIDY).strip()))
     return described, b""
+
+
+def _text(document: Any, page: Any, number: int) -> str:
+    """With what was typed into a form or stamped on it, which flattening makes part of the page."""
+    if not raw.FPDFPage_GetAnnotCount(page):
+        return page.get_textpage().get_text_bounded()
+    # Flattening loses the size and the fonts that a page inherits, and text with them. A copy has them as its own.
+    with contextlib.closing(pdfium.PdfDocument.new()) as copy:
+        copy.import_pages(document, [number - 1])
+        with contextlib.closing(copy[0]) as flat:
+            raw.FPDFPage_Flatten(flat, raw.FLAT_NORMALDISPLAY)
+        with contextlib.closing(copy[0]) as flat:  # the change shows only once the page is loaded again
+            return flat.get_textpage().get_text_bounded()
 
 
 def _draw(document: Any, number: int, width: int, height: int) -> Answer:

@@ -12,7 +12,7 @@ from mistral_serve import InvalidRequest, Settings
 from mistral_serve.media import images
 from mistral_serve.media.pages import count_pages
 from tests.images.reading import middle, read, refusal
-from tests.support.documents import encrypted, filled, pdf, stream, text_pdf, words
+from tests.support.documents import FONT, assembled, encrypted, filled, pdf, stream, text_pdf, words
 from tests.support.pictures import encoded, noise
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
@@ -96,6 +96,18 @@ def test_a_stamp_is_read():
     stamp = "<< /Subtype /Stamp /Rect [100 400 400 440] /AP << /N 5 0 R >> >>"
     look = stream(words("PAID", at="2 10"), "/Subtype /Form /BBox [0 0 300 40] /Resources << /Font << /F 3 0 R >> >>")
     assert read(pdf(words("Bill"), page="/Annots [4 0 R]", extra=[stamp, look]))[0].text.endswith("Bill\nPAID")
+
+
+def test_a_link_costs_no_text_on_a_page_that_inherits_its_size_and_fonts():
+    shared = "/MediaBox [0 0 842 595] /Resources << /Font << /F 3 0 R >> >>"
+    objects = [
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        f"<< /Type /Pages /Kids [4 0 R] /Count 1 {shared} >>",
+        FONT.replace("/WinAnsiEncoding", "<< /Differences [1 /Euro] >>"),
+        "<< /Type /Page /Parent 2 0 R /Contents 5 0 R /Annots [<< /Subtype /Link /Rect [0 0 50 50] >>] >>",
+        stream(words("\1 1234.50", at="540 100")),  # it ends past the width of the default paper
+    ]
+    assert read(assembled(objects))[0].text == "Text of page 1:\n€ 1234.50"
 
 
 def test_a_password_is_named_and_a_pdf_that_only_forbids_copying_is_read():
