@@ -106,6 +106,33 @@ def test_a_long_file_is_judged_by_whole_characters(tmp_path, encoding, shift):
     assert [row.cells["prompt"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == lines
 
 
+def test_a_ledger_full_of_currency_signs_is_cp1252(tmp_path):
+    rows = [["Tea", f"£{number}.00", "£0.20", "1,40€"] for number in range(40)]
+    save(tmp_path / "in.csv", "\r\n".join(map(";".join, [["item", "net", "vat", "euros"], *rows])).encode("cp1252"))
+    assert [list(row.cells.values()) for row in CsvTable(tmp_path / "in.csv", {"item"}).rows()] == rows
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.xlsx"])
+def test_a_letterhead_that_names_a_column_is_not_the_header(batch, answer, tmp_path, name):
+    rows = [["Text", "Business account"], ["Date", "31.03."], ["Date", "Text", "Sum"], ["01.03.", "Rent", "5"]]
+    save(tmp_path / name, {"Sheet": rows} if name == "in.xlsx" else "\n".join(map(";".join, rows)))
+    batch(name, prompt="{date} {text}")
+    assert column(tmp_path / "out.jsonl") == [answer("01.03. Rent")]
+
+
+@pytest.mark.parametrize("text", ["id,prompt\n1,prompt,stray\n2,Hi\n", ",id,prompt\n0,1,prompt\n1,2,Hi\n"])
+def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path, text):
+    save(tmp_path / "in.csv", text)
+    assert [row.cells["id"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == ["1", "2"]
+
+
+def test_a_wrapped_header_and_a_computed_number_are_read_as_the_sheet_shows_them(batch, answer, tmp_path):
+    write_xlsx(tmp_path / "in.xlsx", Sheet=[["Net\namount"], [0.1 + 0.7]])
+    batch("in.xlsx", prompt="{net amount}")
+    assert column(tmp_path / "out.jsonl") == [answer("0.8")]
+    assert column(tmp_path / "out.jsonl", "Net\namount") == [0.1 + 0.7]
+
+
 def test_an_encoding_may_be_named(batch, tmp_path):
     save(tmp_path / "in.csv", "prompt\nПривет, как дела?\n".encode("cp1251"))
     with pytest.raises(InvalidRequest, match="not text in UTF-8, UTF-16 or cp1252; name its encoding"):

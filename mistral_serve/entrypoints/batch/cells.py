@@ -11,8 +11,8 @@ from mistral_serve.errors import InvalidRequest
 
 
 def fold(name: str) -> str:
-    """A column's name as it is compared: people type `Prompt ` for `prompt`, and é has two encodings."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    """A column's name as it is compared: people type `Prompt ` for `prompt`, headers wrap, and é has two encodings."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def cell(cells: Mapping[str, Any], name: str) -> Any:

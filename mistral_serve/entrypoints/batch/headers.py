@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Set
+from itertools import pairwise
 from typing import NamedTuple
 
 from mistral_serve.entrypoints.batch.cells import fold
@@ -17,6 +18,11 @@ class Record(NamedTuple):
     @property
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def width(self) -> int:
+        """Up to its last cell that is not empty."""
+        return max((place for place, cell in enumerate(self.cells, start=1) if cell.strip()), default=0)
 
     def names(self, wanted: Set[str]) -> set[str]:
         return {name for cell in self.cells if (name := fold(cell).strip('"')) in wanted}
@@ -50,7 +56,17 @@ def _by_name(samples: Samples, wanted: Set[str]) -> tuple[str, Record] | None:
     if first.filled == 1:  # it may be a title, such as `Reviews` above `id,reviews`
         following = next((record.line for record in samples[mark] if record.line > first.line), None)
         return next((found for found in naming if found[1].line == following and found[1].filled > 1), naming[0])
-    return naming[0]
+    return mark, _below_letterhead(first, samples[mark], wanted)
+
+
+def _below_letterhead(first: Record, records: list[Record], wanted: Set[str]) -> Record:
+    """A statement may begin with `Date;31 March`. Its header has that name too, and is wider than all above it."""
+    widest = first.width
+    for record, following in pairwise(record for record in records if record.line > first.line):
+        if record.names(wanted) >= first.names(wanted) and record.width > widest and following.width > first.width:
+            return record
+        widest = max(widest, record.width)
+    return first
 
 
 def _by_shape(samples: Samples) -> tuple[str, Record]:

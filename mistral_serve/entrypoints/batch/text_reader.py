@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 CODE_FENCE = re.compile(r"\s*```\w*\s*")
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what Excel writes. Among more, a few accents cannot tell which it is
 SAMPLE_BYTES = 1 << 20
+_UNITS = "€£¥¢§°²×¼½¾".encode("cp1252")
 
 
 class TextTable(Table):
@@ -40,7 +41,7 @@ class TextTable(Table):
         # With no threshold and not `best()`, which takes about one short UTF-8 text in a hundred for cp1252.
         fitting = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf)
         match = min(fitting, key=lambda match: ENCODINGS.index(match.encoding), default=None)
-        if match is None or (match.encoding == "cp1252" and match.chaos > 0.2):
+        if match is None or (match.encoding == "cp1252" and not _looks_western(sample)):
             raise self._undecodable("UTF-8, UTF-16 or cp1252")
         if match.encoding == "cp1252":
             log.info("Reading %s as cp1252 (Western Windows). If letters look wrong, give --encoding.", self.path)
@@ -60,3 +61,8 @@ class TextTable(Table):
             f"{self.path} is not text in {encodings}; name its encoding with --encoding, or save it as UTF-8 "
             '(in Excel, "CSV UTF-8")',
         )
+
+
+def _looks_western(sample: bytes) -> bool:
+    """Without the signs that stand beside numbers, since a ledger has so many that they look like noise."""
+    return bool(charset_normalizer.from_bytes(sample.translate(None, _UNITS), cp_isolation=["cp1252"]))

@@ -62,6 +62,11 @@ class XlsxTable(Table):
             if line > self._header.line:
                 yield Row({name: cells[place] for name, place in zip(self.columns, self._places, strict=True)})
 
+    def as_meant(self, row: Row) -> Row:
+        # A sheet shows 15 digits of a number, so 1.1 * 3 is 3.3 there and not 3.3000000000000003.
+        rounded = {name: float(f"{value:.15g}") for name, value in row.cells.items() if isinstance(value, float)}
+        return Row(row.cells | rounded)
+
 
 def _choose_sheet(book: CalamineWorkbook, wanted: Set[str], asked: str | None) -> tuple[str, Record]:
     """The sheet whose header has the most of the wanted columns, and that header. A tie is the user's to settle."""
