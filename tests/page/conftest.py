@@ -64,8 +64,8 @@ def visitor(visit, url):
 def visit_stored(visit, url):
     """Opens a chat as a browser stores it. Every later version of the page must open this one."""
 
-    def open_chat(device=DESKTOP):
-        chat = Path(__file__).with_name("chat_version_1.json").read_text(encoding="utf-8")
+    def open_chat(device=DESKTOP, replace=("", "")):
+        chat = Path(__file__).with_name("chat_version_1.json").read_text(encoding="utf-8").replace(*replace)
         store = f"localStorage['mistral-serve:/:chat:c'] = {json.dumps(chat)}; location.hash = 'c'"
         return visit(url, device, before=f"if (location.host) {{ {store} }}")
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.http.helpers import CHAT, schema_format
+from tests.page.visitor import PHONE
 from tests.support import scripted
 from tests.support.server import serving
 from tests.support.sharing import variant
@@ -33,6 +34,22 @@ def test_markdown_is_formatted_and_markup_stays_text(visit_stored):
     expect(visitor.turns.first).to_contain_text("50.0 tokens/s · 101 tokens · first after 0.25 s")
     assert visitor.copied("Copy the code").startswith("total = sum(")
     expect(visitor.prompt).to_have_value("Half a thought")
+
+
+def test_code_runs_from_left_to_right_in_an_arabic_answer(visit_stored):
+    answer = visit_stored(replace=("## Sales", "## المبيعات `sum()`")).answers.first
+
+    expect(answer.get_by_role("heading")).to_have_css("direction", "rtl")
+    expect(answer.locator("code")).to_have_css("direction", "ltr")
+    expect(answer.locator("pre")).to_have_css("direction", "ltr")
+
+
+def test_on_a_phone_a_long_name_leaves_room_for_its_value(visit_stored):
+    visitor = visit_stored(PHONE, replace=("vendor", "registered_address_of_the_invoicing_party"))
+
+    value = visitor.page.get_by_text("12.50", exact=True).bounding_box()
+
+    assert value["x"] + value["width"] < PHONE["viewport"]["width"]
 
 
 def test_markup_that_the_model_streams_stays_text(visit, url):

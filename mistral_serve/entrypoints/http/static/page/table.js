@@ -37,7 +37,7 @@ const isObject = (value) => hasParts(value) && !Array.isArray(value);
 const inside = (pointer, name) => `${pointer}/${`${name}`.replaceAll("~", "~0").replaceAll("/", "~1")}`;
 const table = (rows) => element("table", {}, element("tbody", {}, ...rows));
 const row = (cells) => element("tr", {}, ...cells);
-const heading = (name, scope) => element("th", { scope, dir: "auto" }, name);
+const heading = (name, scope) => element("th", { scope, dir: "auto" }, element("span", {}, name));
 
 /** An object has a row for each property. A list has one for each item, and a list of objects has columns too. */
 function tableOf(value, pointer, scores) {
