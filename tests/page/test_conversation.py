@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tests.http.helpers import PATIENCE, is_idle, user, wait_until
+from tests.http.helpers import CHAT, PATIENCE, is_idle, user, wait_until
 from tests.page.visitor import Visitor
 from tests.support import pictures
 from tests.support.server import serving
@@ -22,6 +22,11 @@ COUNT_FILES = """async () => {
     const done = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
     const [{ name }] = await indexedDB.databases();
     return done((await done(indexedDB.open(name))).transaction("files").objectStore("files").count());
+}"""
+COUNT_DRAWS = """() => {
+    window.draws = 0;
+    const count = (changes) => (draws += changes.length);
+    new MutationObserver(count).observe(document.getElementById("send"), { attributeFilter: ["aria-disabled"] });
 }"""
 
 
@@ -64,6 +69,18 @@ def test_a_double_click_is_one_action_and_a_stopped_answer_stays(visit, url, min
     assert visitor.answer().startswith(begun)
     assert len(visitor.requests) == 1
     expect(visitor.prompt).to_have_value("Not yet sent.")
+
+
+def test_tokens_that_come_in_a_heap_are_not_drawn_one_by_one(visit, url):
+    """Else a slow device falls ever further behind the stream, and never gets to a click on Stop."""
+    visitor = visit(url, **{"Max tokens": "60", "Temperature": "0"})
+    visitor.page.route(f"**{CHAT}", lambda route: route.fulfill(response=route.fetch()))
+    visitor.page.evaluate(COUNT_DRAWS)
+
+    visitor.send("Hello.")
+
+    expect(visitor.turns).to_contain_text("60 tokens")
+    assert 0 < visitor.page.evaluate("draws") < 20
 
 
 def test_a_reload_keeps_the_conversation_the_draft_and_the_options(visit, url):
@@ -124,6 +141,29 @@ def test_an_edit_and_a_retry_add_versions_and_lose_nothing(visit, url):
     visitor.button("Edit the message").click()
     visitor.button("Cancel").click()
     expect(visitor.prompt).to_have_value("A draft.")
+
+
+def test_an_edit_that_is_under_way_is_not_overwritten(visit_stored):
+    visitor = visit_stored()
+    visitor.button("Edit the message").click()
+    visitor.prompt.fill("Reworded with care.")
+
+    visitor.button("Edit the message").click()
+    visitor.turns.first.get_by_role("button", name="Edit").click()
+
+    expect(visitor.alert).to_have_text("Send or cancel the edit that is in the box first.")
+    expect(visitor.prompt).to_have_value("Reworded with care.")
+
+
+def test_a_chats_address_opens_it_in_a_tab_that_shows_another(visit_stored):
+    visitor = visit_stored()
+    address = visitor.page.url
+    visitor.button("New chat").click()
+    expect(visitor.turns).to_have_count(0)
+
+    visitor.page.goto(address)
+
+    expect(visitor.turns).to_have_count(2)
 
 
 @pytest.mark.slow

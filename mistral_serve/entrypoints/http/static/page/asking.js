@@ -4,7 +4,7 @@
 //   `end` is the server's finish reason, or "failed". An answer that was stopped, by a reload too, has none.
 
 import { streamChat } from "./api.js";
-import { changed, chat as current, emptyDraft, isBlank, running, turnById } from "./chats.js";
+import { changed, chat as current, emptyDraft, grew, isBlank, running, turnById } from "./chats.js";
 import { announce, notify } from "./dom.js";
 import { explain } from "./failures.js";
 import { markRefused } from "./files.js";
@@ -51,7 +51,7 @@ async function ask(chat, turn, undo) {
   announce("Answering");
   changed(chat);
   try {
-    await receive(await requestFor(chat, turn), answer, controller.signal, () => changed(chat));
+    await receive(await requestFor(chat, turn), answer, controller.signal, () => grew(chat));
     announce(answer.text);
   } catch (error) {
     if (controller.signal.aborted) return announce("Stopped");
@@ -63,11 +63,12 @@ async function ask(chat, turn, undo) {
     Object.assign(chat, { turns: chat.turns.filter((other) => other !== turn), last: shownBefore });
     undo();
     markRefused(file);
+    changed(chat);
     announce("");
     notify(message);
   } finally {
     running.delete(chat.id);
-    changed(chat);
+    grew(chat);
   }
 }
 

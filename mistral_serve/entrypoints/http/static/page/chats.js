@@ -1,13 +1,14 @@
-// The chats, and which one is open. Whoever alters a chat calls `changed`.
+// The chats, and which one is open. Whoever alters a chat calls `changed`, or `grew` for an answer.
 //
 // A turn is a question with its answer. Turns form a tree: an edit or a retry adds a version beside the old turn, so
 // neither destroys anything. `last` is the turn at which the conversation on screen ends.
 //
-//   chat:  { version, id, used, options, draft, turns, last }
+//   chat:  { version, id, used, touched, options, draft, turns, last }
 //   draft: { text, files }, and during an edit { replaces: a turn's id, before: the draft that was put aside }
 //   turn:  { id, parent, text, files, options, answer }
 //   file:  { id, name, type, size }
 
+import { merge } from "./merge.js";
 import { forgetChat, forgetFile, loadChats, newId, onSaveInOtherTab, saveChat } from "./storage.js";
 
 const SAVE_EVERY_MS = 500;
@@ -15,6 +16,7 @@ const SAVE_EVERY_MS = 500;
 const chats = new Map(loadChats().map((each) => [each.id, each]));
 const unsaved = new Set();
 const listeners = [];
+let frame;
 
 /** A chat's id -> the `turn` that is being answered in it, and the `controller` that stops that. */
 export const running = new Map();
@@ -35,10 +37,17 @@ export function latestFirst() {
   return [...chats.values()].sort((a, b) => b.used - a.used);
 }
 
-export function changed({ id } = chat) {
-  if (!unsaved.size) setTimeout(save, SAVE_EVERY_MS);
-  unsaved.add(id);
+export function changed(each = chat) {
+  each.touched = Date.now();
+  saveSoon(each.id);
   redraw();
+}
+
+/** Tokens can come faster than a slow device draws. Drawn one by one, they would pile up ahead of a click on Stop. */
+export function grew({ id }) {
+  saveSoon(id);
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(redraw);
 }
 
 /** The turns from the first to this one. */
@@ -99,6 +108,11 @@ function drop(id) {
   else redraw();
 }
 
+function saveSoon(id) {
+  if (!unsaved.size) setTimeout(save, SAVE_EVERY_MS);
+  unsaved.add(id);
+}
+
 function save() {
   for (const id of unsaved) if (chats.has(id)) saveChat(chats.get(id));
   unsaved.clear();
@@ -106,9 +120,13 @@ function save() {
 
 onSaveInOtherTab((id, saved) => {
   if (!saved) return drop(id);
-  if (running.has(id) || unsaved.has(id)) return;
-  chats.set(id, Object.assign(chats.get(id) ?? {}, saved));
+  if (!chats.has(id)) chats.set(id, saved);
+  else if (merge(chats.get(id), saved, running.get(id)?.turn)) saveSoon(id);
   redraw();
+});
+addEventListener("hashchange", () => {
+  const id = location.hash.slice(1);
+  openChat(chats.has(id) ? id : chat.id);
 });
 addEventListener("pagehide", save);
 document.addEventListener("visibilitychange", save);

@@ -24,7 +24,9 @@ export function drawComposer() {
 
 export function edit({ id, text, files }) {
   if (running.has(chat.id)) return notify("Wait for this answer, or stop it.");
-  chat.draft = { text, files: [...files], replaces: id, before: chat.draft.before ?? chat.draft };
+  if (chat.draft.replaces === id) return prompt.focus();
+  if (chat.draft.replaces) return notify("Send or cancel the edit that is in the box first.");
+  chat.draft = { text, files: [...files], replaces: id, before: chat.draft };
   changed();
   prompt.focus();
 }
@@ -33,6 +35,7 @@ function cancelEdit() {
   const { files, before } = chat.draft;
   chat.draft = before;
   forgetUnusedFiles(files);
+  notify("");
   changed();
   prompt.focus();
 }
