@@ -8,22 +8,24 @@ from torch import Tensor
 from mistral_serve.errors import SetupError
 from mistral_serve.weights.files import Tensors
 
-SCALE = "_scale_inv"  # after a weight's key. Despite the name, the weight is multiplied by it
-INPUT_SCALE = ".activation_scale"  # for rounding a matmul's input to FP8, which we never do
+# After a weight's key, in transformers' spelling and in vLLM's. The weight is multiplied by either.
+SCALES = ("_scale_inv", "_scale")
 
 
 class Dequantized(Tensors):
     def __init__(self, stored: Tensors, block: tuple[int, int], device: torch.device) -> None:
-        self.shapes = {key: shape for key, shape in stored.shapes.items() if not key.endswith((SCALE, INPUT_SCALE))}
+        # The scales for rounding activations and the cache to FP8, which we never do, end alike and are left out too.
+        self.shapes = {key: shape for key, shape in stored.shapes.items() if not key.endswith(SCALES)}
         self._stored, self._block, self._device = stored, block, device
 
     def __getitem__(self, key: str) -> Tensor:
         weight = self._stored[key]
         if not (weight.is_floating_point() and weight.itemsize == 1):
             return weight
-        if key + SCALE not in self._stored:
-            raise SetupError(f"model: its FP8 weight {key} has no scale, {key}{SCALE}; download it again")
-        weight, scales = weight.to(self._device).float(), self._stored[key + SCALE].to(self._device).float()
+        scale_key = next((key + ending for ending in SCALES if key + ending in self._stored), None)
+        if scale_key is None:
+            raise SetupError(f"model: its FP8 weight {key} has no scale, {key}{SCALES[0]}; download it again")
+        weight, scales = weight.to(self._device).float(), self._stored[scale_key].to(self._device).float()
         if scales.numel() == 1:
             return weight.mul_(scales)
         if list(scales.shape) != [math.ceil(size / side) for size, side in zip(weight.shape, self._block, strict=True)]:

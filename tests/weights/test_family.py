@@ -69,6 +69,16 @@ def test_a_wrong_fp8_scale_would_be_caught(tmp_path, mistake):
     assert ours(folder, [TEXT]) != expected("ministral-3b")[:1]
 
 
+def test_fp8_scales_under_vllms_names(tmp_path):
+    folder = changed("ministral-3b", tmp_path, lambda key, tensor: tensor)
+    tensors = {
+        key.replace("weight_scale_inv", "weight_scale").replace("activation_scale", "input_scale"): tensor.clone()
+        for key, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    assert ours(folder, [TEXT]) == expected("ministral-3b")[:1]
+
+
 @pytest.mark.parametrize(
     ("layout", "change", "cause"),
     [
