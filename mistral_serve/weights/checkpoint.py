@@ -96,7 +96,10 @@ def folder_fingerprint(folder: Path) -> list[tuple[str, int, int | str]]:
     """
     files = files_matching(folder, [*CONFIG_FILES, WEIGHT_FILES])
     files += [path for path in files_matching(folder, [SYSTEM_PROMPT]) if _asks_for_thinking(path)]
+    stamps: list[tuple[str, int, int | str]]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return stamps
     # All adapters of one training run have the same size, and an image or an archive may give them the same time.
     hashed = [(path.name, path.stat().st_size, sha256_of(path)) for path in files_matching(folder, [ADAPTER_WEIGHTS])]
     return [*stamps, *hashed]
@@ -130,9 +133,9 @@ def _require_config(checkpoint: Checkpoint) -> None:
 
 
 def _file_names(checkpoint: Checkpoint) -> set[str]:
-    """Those that are yet to be downloaded too."""
+    """Those that are yet to be downloaded too. Where the hub listed none, there is no folder."""
     published = published_files(checkpoint.name, checkpoint.revision) if checkpoint.revision else []
-    return {*published, *(path.name for path in checkpoint.folder.iterdir())}
+    return {*published, *(path.name for path in checkpoint.folder.glob("*"))}
 
 
 def _has_weights(checkpoint: Checkpoint) -> bool:
@@ -140,16 +143,17 @@ def _has_weights(checkpoint: Checkpoint) -> bool:
 
 
 def _has_adapter(checkpoint: Checkpoint) -> bool:
-    if not (checkpoint.folder / ADAPTER_CONFIG).is_file():
+    found = _file_names(checkpoint) & {ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"}
+    if not found:
         return False
-    names = _file_names(checkpoint)
-    if ADAPTER_WEIGHTS in names:
+    if found >= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}:
         read_adapter_config(checkpoint.folder)
         return True
-    if "adapter_model.bin" in names or not _has_weights(checkpoint):
-        raise SetupError(f"model: {checkpoint.name} has no {ADAPTER_WEIGHTS}; save the adapter again with PEFT")
-    # People leave the config beside weights that they have merged.
-    log.warning("%s has %s and no %s, so no adapter is merged", checkpoint.name, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    missing = ADAPTER_WEIGHTS if ADAPTER_CONFIG in found else ADAPTER_CONFIG
+    if found >= {ADAPTER_CONFIG, "adapter_model.bin"} or not _has_weights(checkpoint):
+        raise SetupError(f"model: {checkpoint.name} has no {missing}; save the adapter again with PEFT")
+    # People leave one half of an adapter beside weights that they have merged.
+    log.warning("%s has %s and no %s, so no adapter is merged", checkpoint.name, min(found), missing)
     return False
 
 

@@ -174,6 +174,7 @@ FAULTS = {
     "names no base": with_base(None),
     "has an adapter too": with_base("."),
     "has no adapter_model.safetensors": lambda adapter: (adapter / ADAPTER_WEIGHTS).unlink(),
+    "has no adapter_config.json": lambda adapter: (adapter / ADAPTER_CONFIG).unlink(),
     "cut off": lambda adapter: (adapter / ADAPTER_WEIGHTS).write_bytes(b"version https://git-lfs"),
     "adapter_config.json cannot be read": lambda adapter: (adapter / ADAPTER_CONFIG).write_text("{"),
     "is empty": lambda adapter: rewrite(adapter, lambda tensors: {}),
@@ -197,11 +198,17 @@ def test_a_tied_head_is_not_changed_by_halves(tmp_path):
         engine_for(tmp_path)
 
 
-def test_a_config_left_beside_merged_weights_is_only_a_warning(adapter, miniature, caplog):
+@pytest.mark.parametrize("missing", [ADAPTER_WEIGHTS, ADAPTER_CONFIG])
+def test_half_an_adapter_left_beside_merged_weights_is_only_a_warning(adapter, miniature, caplog, missing):
     shutil.copytree(miniature, adapter, dirs_exist_ok=True)
-    (adapter / ADAPTER_WEIGHTS).unlink()
+    (adapter / missing).unlink()
     assert find_checkpoint(Settings(model=str(adapter)), weights=True).base is None
-    assert "no adapter is merged" in caplog.text
+    assert f"no {missing}, so no adapter is merged" in caplog.text
+
+
+def test_adapter_weights_that_are_not_merged_do_not_void_a_stored_fingerprint(adapter):
+    (adapter / ADAPTER_CONFIG).unlink()
+    assert folder_fingerprint(adapter) == []
 
 
 def test_the_bases_own_template_beside_an_adapter_leaves_it_with_tekken(adapter):
