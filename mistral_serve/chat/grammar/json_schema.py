@@ -16,6 +16,10 @@ def check_schema(schema: Schema, field: Where, max_depth: int) -> None:
 
 
 def enforceable(schema: Schema, field: Where) -> Schema:
+    if named_in(schema, "schema") and schema.keys() <= {"description", "name", "schema", "strict"}:
+        raise InvalidRequest(
+            field, "it is OpenAI's wrapper, which would allow any answer; give what its `schema` holds"
+        )
     schema = {key: value for key, value in schema.items() if key != "$schema"}  # llguidance would look the dialect up
     root = deepcopy(schema)
     if cause := _narrow_all(root):
