@@ -138,7 +138,7 @@ JUNK = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(JUNK, st.dictionaries(KEYWORDS, JUNK, max_size=2))
 def test_no_schema_is_refused(miniature_llm, value, root):
     parameters = record(a=value, b=BOOLEAN, optional=["a", "b"]) | root

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import resource
 import sys
 
@@ -45,7 +46,7 @@ def with_values(count):
 
 
 def with_schema(characters):
-    schema = {"description": "x" * (characters - len(json.dumps({"description": ""})))}
+    schema = {"title": "x" * (characters - len(json.dumps({"title": ""})))}
     return asking(response_format={"type": "json_schema", "json_schema": {"name": "any", "schema": schema}})
 
 
@@ -81,4 +82,4 @@ def test_a_prompt_is_tokenized_only_up_to_the_limit_on_characters(capped):
     text = "word " * CONTEXT * LIMITS.max_chars_per_token
     for extra, unit in ((0, "tokens"), (1, "characters")):
         refused = capped.post(CHAT, content=asking(text[: CONTEXT * LIMITS.max_chars_per_token + extra]))
-        assert refused.json()["error"]["message"].split(", ")[0].endswith(unit)
+        assert re.search(rf"the prompt has [\d,]+ {unit}", refused.json()["error"]["message"])

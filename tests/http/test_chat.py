@@ -157,7 +157,7 @@ ASSISTANT = {"role": "assistant", "content": "Hi."}
     [
         ([USER, SYSTEM], [SYSTEM, USER]),
         ([SYSTEM | {"role": "developer"}, USER], [SYSTEM, USER]),
-        ([SYSTEM | {"content": [{"type": "text", "text": "Be brief."}]}, USER | {"name": "ann"}], [SYSTEM, USER]),
+        ([SYSTEM | {"content": [{"type": "text", "text": "Be brief."}]}, USER | {"name": None}], [SYSTEM, USER]),
         ([USER, ASSISTANT | {"content": ""}, USER], [USER, USER]),
         ([USER, ASSISTANT | {"refusal": None, "annotations": [], "tool_calls": None}, USER], [USER, ASSISTANT, USER]),
         (user("half an emoji: \ud83d"), user("half an emoji: \ufffd")),
@@ -195,7 +195,7 @@ CUT_OFF = image_url(pictures.data_url(pictures.noise(64, 64))[:4022])
         ({"messages": user(image_url("file:///picture.png"))}, "messages[0].content[0]"),
         ({"messages": user("word " * 9000)}, "messages"),
         ({"n": 0}, "n"),
-        ({"logit_bias": {"5": 100}}, "logit_bias"),
+        ({"logit_bias": {"131072": 100}}, "logit_bias"),
         ({"max_tokens": 10**6}, "max_tokens"),
         ({"max_completion_tokens": 10**6}, "max_completion_tokens"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),

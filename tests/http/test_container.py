@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -48,9 +49,9 @@ class Container:
     def run(self, *arguments, **environment):
         [entrypoint] = instructions("ENTRYPOINT")
         command = [*json.loads(entrypoint), *arguments]
-        with subprocess.Popen(
-            command, env=self.environment | environment, stderr=subprocess.PIPE, text=True
-        ) as process:
+        hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background ignores it
+        options = {"env": self.environment | environment, "preexec_fn": hear_ctrl_c}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
             try:
                 yield process
             finally:
