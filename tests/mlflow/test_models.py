@@ -170,7 +170,7 @@ def test_the_chat_model_refuses_by_name(chat_model, body, words):
 
 
 def test_a_tables_own_columns_are_not_taken_for_options(table_model):
-    frame = pd.DataFrame({"messages": [ask("Hi")], "confidence": [0.9], "think": ["a note"]})
+    frame = pd.DataFrame({"messages": [ask("Hi")], "confidence": [0.9], "think": ["a note"], "verbosity": [3]})
 
     assert table_model.predict(frame, params=GREEDY) == table_model.predict(frame[["messages"]], params=GREEDY)
     assert "rows[0].confidence: a row's answer is only" in refusal(table_model.predict, frame.assign(confidence=True))

@@ -20,8 +20,8 @@ PARAMS = {
     "presence_penalty": "double", "frequency_penalty": "double", "seed": "long", "stop": "string",
     "ignore_eos": "boolean", "min_p": "double", "think": "boolean",
 }  # fmt: skip
-# Tables have data of their own under these names, so such a cell is an option only if it is true or false.
-COMMON_NAMES = ("confidence", "think")
+# Tables have data of their own under these names, so such a cell is an option only if it holds an option's value.
+COMMON_NAMES = ("confidence", "think", "verbosity")
 
 Row = Mapping[str, Any]
 
@@ -131,7 +131,9 @@ def spread(record: Row) -> Iterator[Row]:
 
 
 def _is_option(name: str, cell: Any) -> bool:
-    return isinstance(cell, bool) if name in COMMON_NAMES else not is_gap(cell)
+    if name not in COMMON_NAMES:
+        return not is_gap(cell)
+    return cell in ("low", "high") if name == "verbosity" else isinstance(cell, bool)
 
 
 def _join_cells(table: SplitTable) -> list[dict[str, Any]]:
