@@ -50,6 +50,7 @@ def engines(process):
     return []
 
 
+@pytest.mark.slow
 def test_on_ray_a_killed_worker_loses_and_doubles_no_row(miniature, miniature_llm, batch, tmp_path, environment):
     image, output = pictures.noise(30, 30), tmp_path / "out.jsonl"
     image.save(tmp_path / "a.png")

@@ -43,7 +43,10 @@ def bytes_on_meta():
     return sum(storage.nbytes() for storage in storages)
 
 
-@pytest.mark.parametrize(("card", "winner"), [("A100", "bitsandbytes"), ("A100", "expanded"), ("L40S", "expanded")])
+@pytest.mark.parametrize(
+    ("card", "winner"),
+    [("A100", "bitsandbytes"), ("A100", "expanded"), pytest.param("L40S", "expanded", marks=pytest.mark.slow)],
+)
 def test_the_24b_engine_takes_what_was_planned(card, winner, tmp_path, monkeypatch):
     """The engine is built at the real shapes on `meta`, and what it finds free is the card less its live tensors."""
     settings = Settings(dtype="bfloat16", custom_kernels=False)

@@ -148,13 +148,17 @@ def test_what_cannot_work_is_refused_at_once(dry_run, accepted, refused, error):
         ("--secret s --hf-token hf_right", NO_CLI),
         ("--model acme/misspelt", "the hub has no such model"),
         ("--model acme/70b --gpu A10", "the weights need 39.9 GiB"),
-        ("--model acme/mute", "acme/mute is unfit for chat"),
-        ("--model acme/pickled", "has no model*.safetensors files"),
-        ("--model acme/other", "gpt2, is not supported"),
-        ("--model acme/fp8 --gpu T4", NO_CLI),
-        ("--model acme/tuned --hf-token hf_right", f"{DEFAULT_MODEL} needs a Hugging Face token"),
+        pytest.param("--model acme/mute", "acme/mute is unfit for chat", marks=pytest.mark.slow),
+        pytest.param("--model acme/pickled", "has no model*.safetensors files", marks=pytest.mark.slow),
+        pytest.param("--model acme/other", "gpt2, is not supported", marks=pytest.mark.slow),
+        pytest.param("--model acme/fp8 --gpu T4", NO_CLI, marks=pytest.mark.slow),
+        pytest.param(
+            "--model acme/tuned --hf-token hf_right",
+            f"{DEFAULT_MODEL} needs a Hugging Face token",
+            marks=pytest.mark.slow,
+        ),
         ("--model acme/tuned --hf-token hf_right --secret s", NO_CLI),
-        ("--model acme/tuned-here", "only code is uploaded"),
+        pytest.param("--model acme/tuned-here", "only code is uploaded", marks=pytest.mark.slow),
     ],
 )
 def test_the_hub_is_asked_about_the_token_and_the_model(world, flags, error):

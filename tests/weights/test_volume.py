@@ -89,6 +89,7 @@ def test_a_copy_of_anything_else_does_not_stand_in_and_nor_does_a_cut_one(hub, r
         replica()
 
 
+@pytest.mark.slow
 def test_each_branch_finds_its_own_newest_copy(hub, replica):
     def publish(branch, start):
         template = (TINY / "chat_template.json").read_bytes().replace(b"<s>", b"<s>" + start)
@@ -119,6 +120,7 @@ def test_a_copy_that_left_its_adapter_out_does_not_stand_in(hub, replica, volume
         replica()
 
 
+@pytest.mark.slow
 def test_an_adapter_is_the_same_from_a_folder_from_the_hub_and_beside_weights_and_with_the_hub_down(
     hub, replica, adapter
 ):

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-import app
 from mistral_serve import LLM, Settings
 from mistral_serve.entrypoints.cli import main
 from tests.support import family, namespace
@@ -38,6 +37,9 @@ def batch_answer(folder):
 
 
 def test_the_inferless_app(tmp_path):
+    pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
+    import app
+
     expected = tune(tmp_path, seed=0)
     model = app.InferlessPythonModel(model=str(tmp_path / "adapter"), prepared_dir=str(tmp_path / "volume"), **EXACT)
     model.initialize()
