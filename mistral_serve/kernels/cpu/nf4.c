@@ -39,8 +39,12 @@ typedef struct {
 enum { OFFSET = 124 };
 static const uint8_t TABLE[16] = {0, 38, 59, 75, 89, 101, 113, 124, 134, 144, 155, 166, 179, 194, 214, 248};
 
-#define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
+#if defined(__AVX2__)
+#define UNROLLED _Pragma("GCC unroll 16")
+#else
+#define UNROLLED ROLLED // unrolled, the plain variant takes most of a minute to compile
+#endif
 
 INLINE int32_t word_at(const void *four_bytes) {
   int32_t word;
