@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -28,6 +29,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Closing an engine collects garbage, which would walk through all that torch and MLflow hold each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,8 @@ TARGETS = {
     "avx512": ("avx512bw", ("-mavx512bw", "-mfma")),
     "avx512-vnni": ("avx512_vnni", ("-mavx512vnni", "-mavx512bw", "-mfma")),
 }
-EMULATED = ("-mavx2", "-mfma", "-Wno-psabi", "-include", str(Path(__file__).with_name("emulate_avx512.h")))
+# Optimized fully, the emulation takes most of a minute to compile.
+EMULATED = ("-Og", "-mavx2", "-mfma", "-Wno-psabi", "-include", str(Path(__file__).with_name("emulate_avx512.h")))
 
 
 @functools.cache
