@@ -1,7 +1,7 @@
 # `make test-runtime`: the app on the container's exact pins, and the real Inferless CLI against a stand-in.
 RUNTIME_FILE := inferless-runtime-config.yaml
 PINS := $(shell sed -n 's/^ *- *\([^ ]*==[^ ]*\).*/\1/p' $(RUNTIME_FILE))
-TEST_RUNNER := pytest hypothesis
+TEST_RUNNER := pytest pytest-xdist hypothesis
 # The CLI breaks on a newer click, and huggingface_hub needs one, so the two cannot share an environment.
 CLI_PINS := inferless-cli==2.0.22 inferless==0.2.15 click==8.1.8
 
@@ -30,7 +30,8 @@ endef
 
 .PHONY: test-runtime
 test-runtime: $(RUNTIME) $(CLI)  ## The app, the engine's parity, the kernels and the Inferless CLI, on the container's pins.
-	INFERLESS_CLI_BIN=$(abspath $(ENVS))/cli/bin $(ENVS)/runtime/bin/python -m pytest -rsfE -m 'not slow' $(RUNTIME_TESTS)
+	INFERLESS_CLI_BIN=$(abspath $(ENVS))/cli/bin $(ENVS)/runtime/bin/python -m pytest -rsfE -m 'not slow' \
+		-n $(WORKERS) --dist loadfile $(RUNTIME_TESTS)
 
 $(RUNTIME):
 	$(call environment,$(PINS) $(TEST_RUNNER))
