@@ -23,7 +23,7 @@ def test_text_images_streams_schemas_and_tools_work_in(run_client, name):
 def test_schemathesis_finds_no_5xx_and_no_answer_outside_the_spec(run_client):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     options = ["--checks", checks, "--max-examples", "100", "--seed", "0", "--request-timeout", "300"]
-    options += ["--header", "Authorization: Bearer sesame", "--workers", "4"]
+    options += ["--header", "Authorization: Bearer sesame"]  # one worker: 3.11's ast.parse is not thread-safe
     # Most of its requests have no token limit, and only the context stops the miniature.
     run_client("schemathesis", "run", "{url}/openapi.json", *options, context=144)
 
