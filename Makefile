@@ -24,8 +24,9 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Reordered, files with few tests would come last. Those are the longest, and would leave a worker idle.
 test: lint  ## Lint, types and tests.
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test-slow: $(DEV)  ## Soaks, other people's clients and other long runs.
 	$(BIN)/pytest -m slow
