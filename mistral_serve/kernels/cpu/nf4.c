@@ -54,7 +54,7 @@ INLINE int32_t word_at(const void *four_bytes) {
 
 #if defined(__AVX512BW__)
 
-enum { LANES = 16 };
+enum { LANES = 16, GROUPS = 2 };
 typedef __m512i Weights; // four inputs of each of LANES outputs
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
@@ -91,7 +91,7 @@ INLINE Ints dot(const Weights *weights, const Piece *x) {
 #elif defined(__AVX2__)
 
 const char *variant(void) { return "avx2"; }
-enum { LANES = 8 };
+enum { LANES = 8, GROUPS = 1 };
 typedef __m256i Weights;
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
@@ -113,7 +113,7 @@ INLINE Ints dot(const Weights *weights, const Piece *x) {
 #else
 
 const char *variant(void) { return "plain"; }
-enum { LANES = 8 };
+enum { LANES = 8, GROUPS = 1 };
 typedef struct {
   int16_t of[4][LANES];
 } Weights;
@@ -186,23 +186,32 @@ INLINE void fetch_ahead(const Tile *tiles, unsigned long index, int group) {
     __builtin_prefetch(share + turn % STREAMS * (WINDOW / STREAMS * sizeof(Tile)) + turn / STREAMS * LINE, 0, 2);
 }
 
-// Add one tile's part to the sums of some rows. `x` is [rows][BLOCK / PIECE].
+INLINE Floats scales_of(const Tile *tile, int group) {
+  Halves halves;
+  memcpy(&halves, &tile->scales[group * LANES], sizeof halves);
+  return (Floats)(__builtin_convertvector(halves, Words) << 16);
+}
+
+// Add one tile's part to the sums of some rows. `x` is [rows][BLOCK / PIECE]. A group is LANES outputs. Half a block of
+// GROUPS groups stays in registers for all rows, so those groups share each load of an input.
 INLINE void add_tile(const Tile *tiles, long index, const Piece *x, long rows, Floats sums[][WIDTH / LANES]) {
   const Tile *tile = &tiles[index];
-  UNROLLED for (int group = 0; group < WIDTH / LANES; group++) {
-    fetch_ahead(tiles, index, group);
-
-    Halves halves;
-    memcpy(&halves, &tile->scales[group * LANES], sizeof halves);
-    Floats scales = (Floats)(__builtin_convertvector(halves, Words) << 16);
-
+  UNROLLED for (int first = 0; first < WIDTH / LANES; first += GROUPS) {
+    Floats scales[GROUPS];
+    UNROLLED for (int g = 0; g < GROUPS; g++) scales[g] = scales_of(tile, first + g);
     UNROLLED for (int half = 0; half < 2; half++) {
-      Weights weights[8]; // half a block, which stays in registers for all rows
-      UNROLLED for (int i = 0; i < 8; i++)
-        weights[i] = unpack(&tile->words[4 * half + i / 2][group * LANES], i % 2 ? 0 : 4);
+      if (half < GROUPS) fetch_ahead(tiles, index, first + half);
+      Weights weights[GROUPS][8];
+      UNROLLED for (int g = 0; g < GROUPS; g++)
+        UNROLLED for (int i = 0; i < 8; i++)
+          weights[g][i] = unpack(&tile->words[4 * half + i / 2][(first + g) * LANES], i % 2 ? 0 : 4);
       const Piece *pieces = x + 2 * half;
-      for (long row = 0; row < rows; row++, pieces += BLOCK / PIECE)
-        sums[row][group] += scales * (product(weights, pieces) + product(weights + 4, pieces + 1));
+      for (long row = 0; row < rows; row++, pieces += BLOCK / PIECE) {
+        Floats parts[GROUPS]; // all before any store, after which the compiler would load the inputs again
+        UNROLLED for (int g = 0; g < GROUPS; g++)
+          parts[g] = product(weights[g], pieces) + product(weights[g] + 4, pieces + 1);
+        UNROLLED for (int g = 0; g < GROUPS; g++) sums[row][first + g] += scales[g] * parts[g];
+      }
     }
   }
 }
