@@ -17,7 +17,7 @@ FAULTS = {
     "norm": (" * widen(weight[i])", ""),
     "rope": ("keys + kv_width,", "keys,"),
     "swiglu": ("exponential(-gate)", "exponential(gate)"),
-    "attention": ("weighted[i] *= decay", "weighted[i] *= 1"),
+    "attention": ("weighted[i] * decay", "weighted[i]"),
 }
 
 

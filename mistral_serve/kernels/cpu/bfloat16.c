@@ -2,23 +2,21 @@
 //
 // It reads the matrix as it is stored, so it needs no copy. A row's result does not depend on the other rows.
 
-#include "element.h"
+#include "vector.h"
 
 // ROWS by OUTPUTS results are worked on at once, few enough for their sums to stay in registers.
 #if defined(__AVX512F__)
-enum { LANES = 16, ROWS = 4, OUTPUTS = 4 };
-#elif defined(__AVX2__)
-enum { LANES = 8, ROWS = 4, OUTPUTS = 2 };
+enum { ROWS = 4, OUTPUTS = 4 };
 #else
-enum { LANES = 4, ROWS = 4, OUTPUTS = 2 };
+enum { ROWS = 4, OUTPUTS = 2 };
 #endif
 
 enum {
   RUN = 2 * LANES, // weights in a vector
-  PANEL = 32,      // outputs whose weights stay in the cache while all rows pass
+  PANEL = 4,       // outputs that all rows pass before the next; with more, memory rests during the later rows
+  AHEAD = 8,       // outputs by which fetching leads
 };
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias)); // of two weights each
 
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
@@ -48,28 +46,19 @@ INLINE Vector add_products(Vector sums, Pairs weights, const Input *run) {
 
 #endif
 
-#define EACH(i, count) _Pragma("GCC unroll 4") for (int i = 0; i < (count); i++)
-
-INLINE float total(Vector sums) {
-  float __attribute__((vector_size(16))) fours[LANES / 4];
-  memcpy(fours, &sums, sizeof sums);
-  EACH(i, LANES / 4 - 1) fours[0] += fours[i + 1];
-  return (fours[0][0] + fours[0][2]) + (fours[0][1] + fours[0][3]);
-}
-
 // `rows` by `width` results, from the output `first` on. Outputs past the last are left out.
 INLINE void multiply(const int rows, const int width, const uint16_t *matrix, const Input *x, Element *y, long first,
                      long outputs, long inputs) {
-  const uint16_t *weights[4];
-  Vector sums[4][4];
+  const uint16_t *weights[PANEL];
+  Vector sums[ROWS][PANEL];
   EACH(o, width) {
     weights[o] = matrix + (first + o < outputs ? first + o : outputs - 1) * inputs;
     EACH(r, rows) sums[r][o] = (Vector){0};
   }
   for (long at = 0; at < inputs; at += RUN)
     EACH(o, width) {
-      // Ask for the next panel, into the second-level cache. Several rows in turn arrive faster than one by one.
-      __builtin_prefetch(weights[o] + PANEL * inputs + at, 0, 2);
+      // Ask for later weights, into the second-level cache. Several rows in turn arrive faster than one by one.
+      __builtin_prefetch(weights[o] + AHEAD * inputs + at, 0, 2);
       EACH(r, rows) sums[r][o] = add_products(sums[r][o], *(const Pairs *)(weights[o] + at), x + r * inputs + at);
     }
   EACH(r, rows) EACH(o, width) if (first + o < outputs) y[r * outputs + first + o] = narrow(total(sums[r][o]));
@@ -79,14 +68,13 @@ INLINE void multiply(const int rows, const int width, const uint16_t *matrix, co
 void bfloat16_matmul(const uint16_t *matrix, const Element *x, Element *y, Input *arranged, long rows, long outputs,
                      long inputs, int threads) {
   for (long at = 0; at < rows * inputs; at += RUN) arrange(x + at, arranged + at);
-#pragma omp parallel for schedule(dynamic, 16) num_threads(threads)
-  for (long panel = 0; panel < outputs; panel += PANEL) {
+#pragma omp parallel for schedule(dynamic, 128) num_threads(threads)
+  for (long first = 0; first < outputs; first += PANEL) {
     long row = 0;
     for (; row + ROWS <= rows; row += ROWS)
-      for (long first = panel; first < panel + PANEL; first += OUTPUTS)
-        multiply(ROWS, OUTPUTS, matrix, arranged + row * inputs, y + row * outputs, first, outputs, inputs);
+      for (long part = first; part < first + PANEL; part += OUTPUTS)
+        multiply(ROWS, OUTPUTS, matrix, arranged + row * inputs, y + row * outputs, part, outputs, inputs);
     for (; row < rows; row++)
-      for (long first = panel; first < panel + PANEL; first += 4)
-        multiply(1, 4, matrix, arranged + row * inputs, y + row * outputs, first, outputs, inputs);
+      multiply(1, PANEL, matrix, arranged + row * inputs, y + row * outputs, first, outputs, inputs);
   }
 }
