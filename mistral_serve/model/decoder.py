@@ -85,6 +85,7 @@ def _load_layer(weights: Weights, kernels: Kernels, index: int) -> Layer:
 
 
 def _attend(batch: Batch, queries: Tensor, cache: Tensor) -> Tensor:
-    parts = queries.split([tokens for tokens, _ in batch.segments])
+    sizes = [tokens for tokens, _ in batch.segments]
+    parts = [queries] if len(sizes) == 1 else queries.split(sizes)
     attended = [attend(part, cache) for part, (_, attend) in zip(parts, batch.segments, strict=True)]
     return attended[0] if len(attended) == 1 else torch.cat(attended)

@@ -1,5 +1,7 @@
 """The C matmuls, as linear layers over tensors."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,40 +14,26 @@ from mistral_serve.weights.nf4 import Matrix4bit
 
 
 class Matmuls:
+    """Its layers share one scratch space, so they are for one thread at a time."""
+
     def __init__(self, library: Library) -> None:
         self.library = library
+        self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def nf4(self, matrix: Matrix4bit) -> Linear:
         """For a standard matrix. The layer holds the same 4 bits in another order, so the matrix can go."""
         library, (outputs, inputs) = self.library, matrix.shape
         tiles = hardware.empty_on_huge_pages((library.functions.tiles_bytes(outputs, inputs),), torch.uint8)
         library.run("nf4_pack", [matrix.packed, matrix.absmax.bfloat16(), tiles], outputs, inputs)
-        scratch_per_row = library.functions.scratch_bytes(1, inputs)
-
-        def linear(x: Tensor) -> Tensor:
-            rows = _rows_of(x, inputs)
-            y = torch.empty(rows, outputs, dtype=library.dtype)
-            scratch = torch.empty(rows * scratch_per_row, dtype=torch.uint8)
-            library.run("nf4_matmul", [tiles, x.to(library.dtype), y, scratch], rows, outputs, inputs)
-            return y.to(x.dtype)
-
-        return linear
+        return partial(self._multiply, "nf4_matmul", tiles, outputs, inputs, library.functions.scratch_bytes(1, inputs))
 
     @staticmethod
     def takes_dense(matrix: Tensor) -> bool:
         return matrix.dtype == torch.bfloat16 and matrix.is_contiguous() and matrix.shape[1] % 32 == 0
 
     def bfloat16(self, matrix: Tensor) -> Linear:
-        library, (outputs, inputs) = self.library, matrix.shape
-
-        def linear(x: Tensor) -> Tensor:
-            rows = _rows_of(x, inputs)
-            y = torch.empty(rows, outputs, dtype=library.dtype)
-            scratch = torch.empty(rows, inputs, dtype=torch.float32)
-            library.run("bfloat16_matmul", [matrix, x.to(library.dtype), y, scratch], rows, outputs, inputs)
-            return y.to(x.dtype)
-
-        return linear
+        outputs, inputs = matrix.shape
+        return partial(self._multiply, "bfloat16_matmul", matrix, outputs, inputs, inputs * torch.float32.itemsize)
 
     def check(self) -> None:
         """Against float32, on shapes that fill no tile and no pass of rows evenly."""
@@ -55,9 +43,15 @@ class Matmuls:
         require_close(self.nf4(matrix)(x), x @ exact.T)
         require_close(self.bfloat16(exact.bfloat16())(x), x @ exact.T)
 
-
-def _rows_of(x: Tensor, inputs: int) -> int:
-    rows, width = x.shape
-    if width != inputs:  # C would read past its end
-        raise ValueError(f"a matrix with {inputs} inputs was given {width}")
-    return rows
+    def _multiply(self, kernel: str, weights: Tensor, outputs: int, inputs: int, row_scratch: int, x: Tensor) -> Tensor:
+        """A step calls this hundreds of times, and even a `to` that changes nothing takes microseconds."""
+        if x.dtype != self.library.dtype:
+            return self._multiply(kernel, weights, outputs, inputs, row_scratch, x.to(self.library.dtype)).to(x.dtype)
+        rows, width = x.shape
+        if width != inputs:  # C would read past its end
+            raise ValueError(f"a matrix with {inputs} inputs was given {width}")
+        if self._scratch.nbytes < rows * row_scratch:
+            self._scratch = torch.empty(rows * row_scratch, dtype=torch.uint8)
+        y = x.new_empty(rows, outputs)
+        self.library.run(kernel, [weights, x, y, self._scratch], rows, outputs, inputs)
+        return y

@@ -12,8 +12,9 @@ class Operations:
         self._run = library.run
 
     def add_norm(self, stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        added, normed = stream.new_empty(stream.shape), stream.new_empty(stream.shape)
-        self._run("add_norm", [stream, update, weight, added, normed], eps, *stream.shape)
+        rows, width = stream.shape
+        added, normed = stream.new_empty(rows, width), stream.new_empty(rows, width)
+        self._run("add_norm", [stream, update, weight, added, normed], eps, rows, width)
         return added, normed
 
     def rope_and_store(
@@ -32,8 +33,8 @@ class Operations:
         return product
 
     def decode_attention(self, queries: Tensor, cache: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
-        _, heads, dim = queries.shape
-        kv_heads, output = cache.shape[2] // 2, queries.new_empty(queries.shape)
+        rows, heads, dim = queries.shape
+        kv_heads, output = cache.shape[2] // 2, queries.new_empty(rows, heads, dim)
         tensors = [queries, cache, tables, positions, output]
         self._run("paged_attention", tensors, *tables.shape, kv_heads, heads // kv_heads, dim)
         return output
