@@ -61,6 +61,14 @@ def in_turn(timings: list[Timing]) -> Timing:
     return Timing(end, mean(starts) + mean(timing.first_token for timing in timings))
 
 
+def median_of(results: list[Result]) -> Result:
+    return Result(
+        [median(rates) for rates in zip(*(result.rates for result in results), strict=True)],
+        [median(times) for times in zip(*(result.first_tokens for result in results), strict=True)],
+        median(result.peak_mib for result in results),
+    )
+
+
 def report(results: dict[str, Result], callers: list[int]) -> None:
     def joined(values: list[float], digits: int) -> str:
         return " / ".join(f"{value:,.{digits}f}" for value in values)
@@ -118,6 +126,7 @@ def main() -> None:
     parser.add_argument("--callers", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--tokens", type=int, default=48, help="of each reply")
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
+    parser.add_argument("--turns", type=int, default=1, help="new processes for each contender, on a shared machine")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS)
     parser.add_argument("--plot", type=Path, metavar="FILE")
     args = parser.parse_args()
@@ -125,15 +134,18 @@ def main() -> None:
     work = Workload(args.real_shapes, args.layers, args.tokens)
     # Where bfloat16 is emulated, float32 is transformers' best. Elsewhere it is no contender.
     names = args.only or [name for name in CONTENDERS if name != "padded32" or work.dtype == torch.float32]
-    results = {}
-    for name in names:
+    turns: dict[str, list[Result]] = {}
+    for name in names * args.turns:  # so that a change in the machine's load meets all alike
         print(f"Measuring {CONTENDERS[name][0]}", file=sys.stderr)
         try:
-            results[name] = in_new_process(measure, name, work, args.callers, args.rounds)
+            result = in_new_process(measure, name, work, args.callers, args.rounds)
         except Exception as error:
             if name != "continuous":  # its interface changes between releases, which should not cost the other rows
                 raise
             print(f"Not measured: {CONTENDERS[name][0]}: {error!r}\n")
+        else:
+            turns.setdefault(name, []).append(result)
+    results = {name: median_of(measured) for name, measured in turns.items()}
 
     title = f"{f'Real shapes, {args.layers} layers' if args.real_shapes else 'Transplant'} on {hardware_name()}"
     print(
