@@ -274,7 +274,7 @@ def _four_scans(caller: int) -> Body:
 
 
 def _with_schema(name: str) -> Body:
-    fields = {f"{name}_{index}": {"type": "string", "description": "A field of a form."} for index in range(200)}
+    fields = {f"{name}_{index}": {"type": "string", "title": "A field of a form"} for index in range(200)}
     schema = {"type": "object", "properties": fields}
     return HELLO | {"response_format": {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}}
 
