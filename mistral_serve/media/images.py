@@ -189,8 +189,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
         gray = (values >> 8).astype(np.uint8)
     else:  # 32 bits have no customary white, so viewers stretch the values
         levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-        levels -= min(levels.min(), 0)
-        levels *= 255 / max(levels.max(), 1)
+        levels -= levels.min(initial=0)
+        levels *= 255 / levels.max(initial=1)
         gray = levels.round(out=levels).astype(np.uint8)
     if "transparency" in image.info:
         gray[values == image.info["transparency"]] = 255

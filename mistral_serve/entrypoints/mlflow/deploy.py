@@ -124,8 +124,11 @@ def _present_config(workspace: WorkspaceClient, endpoint: str) -> dict[str, Any]
 
 def _any_type(workload_type: str | None) -> Any:
     """The SDK wants a member of its enum, which lags behind the types that Databricks offers."""
-    types: Any = Enum("types", {"given": workload_type})
-    return types.given if workload_type else None
+
+    class Types(Enum):
+        GIVEN = workload_type
+
+    return Types.GIVEN if workload_type else None
 
 
 def _wait(api: serving.ServingEndpointsAPI, endpoint: str, timeout: timedelta) -> serving.ServingEndpointDetailed:
