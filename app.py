@@ -11,29 +11,31 @@ from typing import Any, Optional
 import inferless
 from pydantic import BaseModel, Field
 
-from mistral_serve.entrypoints.inferless import answer, answer_batch, given_fields, read_flags, start_llm
+from mistral_serve.entrypoints.inferless import answer, answer_batch, read_flags, start_llm
 from mistral_serve.errors import InvalidRequest
 
 app = inferless.Cls(gpu="A100")
 
 
 # Inferless cuts these two classes out of the file and runs them alone, so they can use no name of ours. They state
-# no ranges either: those are checked in `infer`, where a bad request can fail without the rest of its batch.
+# no defaults or ranges either: `infer` applies those, as our server does, and fails a bad request without its batch.
 @inferless.request
 class RequestObjects(BaseModel):
-    prompt: Optional[str] = "Give me 5 non-formal ways to say 'See you later' in French."
-    system_prompt: Optional[str] = "You are a conversational agent that always answers straight to the point."
+    model_config = {"extra": "forbid"}
+
+    prompt: Optional[str] = Field(default=None, description="The question.")
+    system_prompt: Optional[str] = Field(default=None, description="An empty one sends none.")
     image_urls: Optional[str] = Field(default=None, description="The URL of a picture or a PDF, or a JSON array.")
     messages: Optional[str] = Field(default=None, description="OpenAI messages as JSON, in place of both prompts.")
     json_schema: Optional[str] = Field(default=None, description="A JSON Schema that the answer must fit.")
-    max_tokens: Optional[int] = 100
-    do_sample: Optional[bool] = Field(default=False, description="False is greedy, at any temperature.")
-    temperature: Optional[float] = 0.7
-    top_p: Optional[float] = 0.1
-    top_k: Optional[int] = 40
-    repetition_penalty: Optional[float] = 1.18
+    max_tokens: Optional[int] = Field(default=None, description="Left out, enough for the record of a page.")
+    do_sample: Optional[bool] = Field(default=None, description="False is greedy, at any temperature.")
+    temperature: Optional[float] = Field(default=None, description="With neither this nor do_sample, it is greedy.")
+    top_p: Optional[float] = None
+    top_k: Optional[int] = None
+    repetition_penalty: Optional[float] = None
     seed: Optional[int] = None
-    think: Optional[bool] = Field(default=True, description="False keeps a reasoning model from thinking first.")
+    think: Optional[bool] = Field(default=None, description="False keeps a reasoning model from thinking first.")
 
 
 @inferless.response
@@ -57,8 +59,8 @@ class InferlessPythonModel:
     def infer(self, request: RequestObjects | list[Any]) -> ResponseObjects | list[Any]:
         """Answer a request, or raise if it is bad. A batched deployment passes a list, and gets errors in place."""
         if not isinstance(request, list):
-            return ResponseObjects(**answer(self.llm, given_fields(request)))
-        answers = answer_batch(self.llm, [given_fields(each) for each in request])
+            return ResponseObjects(**answer(self.llm, dict(request)))
+        answers = answer_batch(self.llm, [dict(each) for each in request])
         if all(isinstance(each, dict) for each in request):  # the only form of a batch that the platform documents
             return answers
         return [ResponseObjects(**fields) for fields in answers]

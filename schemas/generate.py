@@ -22,7 +22,7 @@ CONVERSATION = [
     {"role": "user", "content": "And what is the capital of Italy?"},
 ]
 EXAMPLES: dict[str, dict[str, Any]] = {
-    "text": {"prompt": "Describe a lighthouse.", "do_sample": True, "temperature": 0.15, "top_p": 1.0, "top_k": 0},
+    "text": {"prompt": "Describe a lighthouse.", "temperature": 0.7, "max_tokens": 100},
     "image": {"prompt": "What colour is this picture?", "image_urls": RED_SQUARE, "max_tokens": 20},
     "conversation": {"messages": json.dumps(CONVERSATION), "max_tokens": 20},
 }
@@ -45,7 +45,7 @@ def files() -> dict[str, Any]:
         "response.schema.json": DIALECT | ResponseObjects.model_json_schema(),
         "request-body.schema.json": _body_schema(RequestObjects, "inputs"),
         "response-body.schema.json": _body_schema(ResponseObjects, "outputs"),
-        **{f"examples/{name}.json": payload(**fields, repetition_penalty=1.0) for name, fields in EXAMPLES.items()},
+        **{f"examples/{name}.json": payload(**fields) for name, fields in EXAMPLES.items()},
     }
 
 

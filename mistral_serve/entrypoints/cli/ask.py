@@ -11,7 +11,8 @@ from mistral_serve.entrypoints.cli.options import (
     read_request_options,
     read_settings,
 )
-from mistral_serve.errors import InvalidRequest
+from mistral_serve.entrypoints.formats.answer_bounds import whole_text
+from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.settings import GENERATION
 
 
@@ -46,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
     ]
     request = terminal.make_request([*terminal.system_turn(args.system), terminal.user_turn(prompt, images)], options)
     with terminal.load(settings) as llm:
-        terminal.answer(llm, request)
+        reply = terminal.answer(llm, request)
+    with errors_renamed(lambda error: error.at("--max-tokens")):
+        whole_text(request, reply)
 
 
 def _read_stdin() -> str:

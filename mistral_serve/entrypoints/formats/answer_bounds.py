@@ -1,14 +1,28 @@
-"""`max_tokens` in the formats that have a default of their own."""
+"""`max_tokens` where a caller waits for a bare text under a platform's timeout: on Inferless, and in a table."""
 
 from typing import Any
 
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.errors import InvalidRequest
+from mistral_serve.schemas import ChatRequest, Reply
 
-# Thinking counts against the bound. Under the usual defaults, a reasoning model would be cut off before its answer.
-TOKENS_WITH_THINKING = 4096
+# Enough for the record of a full page. Even at the tutorial's 22 tokens a second, it ends within Inferless's 180 s.
+DEFAULT_TOKENS = 3072
+TOKENS_WITH_THINKING = 4096  # thoughts count against the bound
 
 
-def with_default_bound(request: ChatRequest, max_tokens: int) -> ChatRequest:
-    """A bound that is not marked as given shrinks to fit the context. One that the caller asked for is refused."""
+def bounded(request: ChatRequest, *, reasons: bool) -> ChatRequest:
+    """A default is not marked as given, so it shrinks to fit the context. A bound that was asked for is refused."""
+    if request.max_tokens:
+        return request
+    max_tokens = TOKENS_WITH_THINKING if reasons and request.think else DEFAULT_TOKENS
     fields: dict[str, Any] = dict(request) | {"max_tokens": max_tokens}
     return ChatRequest.model_construct(_fields_set=request.model_fields_set - {"max_tokens"}, **fields)
+
+
+def whole_text(request: ChatRequest, reply: Reply) -> str:
+    """Half a JSON text is no answer."""
+    if request.json_schema is not None and reply.finish_reason == "length":
+        count = len(reply.token_ids)
+        way_out = "raise it" if count == request.max_tokens else "the context is full, so shorten the prompt"
+        raise InvalidRequest("max_tokens", f"the JSON was cut off after {count:,} tokens; {way_out}")
+    return reply.text

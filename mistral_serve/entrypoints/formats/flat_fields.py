@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict
 
-from mistral_serve.entrypoints.formats.answer_bounds import TOKENS_WITH_THINKING, with_default_bound
+from mistral_serve.entrypoints.formats.answer_bounds import bounded, whole_text
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.json_text import check_depth, parse_json
 from mistral_serve.schemas import (
@@ -28,29 +28,33 @@ if TYPE_CHECKING:
 # For a place in a ChatRequest, the field that the caller sent it in.
 Origins = dict[FieldPath, FieldPath]
 
+SAMPLE_QUESTION = "Give me 5 non-formal ways to say 'See you later' in French."
+SYSTEM_PROMPT = "You are a conversational agent that always answers straight to the point."
+
 
 class FlatFields(Lenient):
-    """RequestObjects where there is no app.py and no SDK. A test keeps the two alike."""
+    """RequestObjects where there is no app.py and no SDK. An option that is left out has ChatRequest's default."""
 
     model_config = ConfigDict(extra="forbid")
 
-    prompt: Text = "Give me 5 non-formal ways to say 'See you later' in French."
-    system_prompt: Text = "You are a conversational agent that always answers straight to the point."
+    prompt: Text = ""
+    system_prompt: Text | None = None
     # These three are JSON text on the wire, which has no nested values. A caller in Python may pass the value itself.
     image_urls: Any = None
     messages: Any = None
     json_schema: Any = None
-    max_tokens: Integer = 100
-    do_sample: bool = False
-    temperature: Number = 0.7
-    top_p: Number = 0.1
-    top_k: Integer = 40
-    repetition_penalty: Number = 1.18
+    max_tokens: Integer | None = None
+    do_sample: bool | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    repetition_penalty: Number | None = None
     seed: Integer | None = None
-    think: bool = True
+    think: bool | None = None
 
-
-DEFAULTS = FlatFields()
+    @property
+    def greedy(self) -> bool:
+        return self.temperature is None if self.do_sample is None else not self.do_sample
 
 
 @dataclass(frozen=True)
@@ -62,58 +66,53 @@ class FlatRequest:
         """An error that `LLM` raised for `chat`, under the name of what the caller sent."""
         return error.at(*self.origins.get(error.path, error.path))
 
+    def write_reply(self, reply: Reply) -> dict[str, Any]:
+        return {
+            "generated_text": whole_text(self.chat, reply),
+            "finish_reason": reply.finish_reason,
+            "prompt_tokens": len(reply.prompt_token_ids),
+            "completion_tokens": len(reply.token_ids),
+        }
+
 
 def read_request(fields: Mapping[str, Any], settings: "Settings", *, reasons: bool = False) -> FlatRequest:
-    """A field that is missing or None takes the tutorial's default, unless that would stop a model that `reasons`."""
+    """A field may be missing or None. `reasons` says that the model thinks before it answers."""
     given = validate(FlatFields, fields)
-    thinks = reasons and given.think
-    if thinks and given.system_prompt == DEFAULTS.system_prompt:
-        # The checkpoint's own system prompt is what makes it think, and is used only where there is no other.
-        given = given.model_copy(update={"system_prompt": ""})
     max_depth = settings.max_json_depth
     turns = _json_value(given.messages, "messages", max_depth)
+    urls = _image_urls(given.image_urls, max_depth)
+    schema = _json_value(given.json_schema, "json_schema", max_depth)
+
     origins: Origins = {}
     if turns is None:
-        turns, origins = _turns_of_prompts(given)
+        # A reasoning checkpoint's own system prompt is what makes it think, and is used only where there is no other.
+        usual = "" if reasons and given.think is not False else SYSTEM_PROMPT
+        system_prompt = usual if given.system_prompt is None else given.system_prompt
+        # The platform tests a deployment with a request that has nothing to answer.
+        prompt = given.prompt if given.prompt or urls or schema is not None else SAMPLE_QUESTION
+        turns, origins = _turns_of_prompts(system_prompt, prompt)
     messages = ChatRequest.parse({"messages": turns}, max_parts=settings.max_parts).messages
 
-    urls = _image_urls(given.image_urls, max_depth)
     if len(urls) > settings.max_images:  # here, because each costs far more to add than to send
         cause = f"there are {len(urls):,} images, and the limit is {settings.max_images} (max_images)"
         raise InvalidRequest(("image_urls", settings.max_images), cause)
     if urls:
         messages, origins = _with_images(messages, origins, urls)
 
-    schema = _json_value(given.json_schema, "json_schema", max_depth)
-    options = given.model_dump(
-        include={"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "think"}
-    )
-    chat = ChatRequest.parse({"messages": messages, "json_schema": schema, **options})
-    if thinks and "max_tokens" not in given.model_fields_set:
-        chat = with_default_bound(chat, TOKENS_WITH_THINKING)
-    elif given.max_tokens == DEFAULTS.max_tokens:  # by its value, since the platform may have filled it in
-        chat = with_default_bound(chat, given.max_tokens)
-    if not given.do_sample:
+    options = {name: value for name, value in given if name in ChatRequest.model_fields}
+    chat = ChatRequest.parse(options | {"messages": messages, "json_schema": schema})
+    if given.greedy:  # only now, so that a temperature which is out of range is still refused
         chat = chat.model_copy(update={"temperature": 0.0})
-    return FlatRequest(chat, origins)
+    return FlatRequest(bounded(chat, reasons=reasons), origins)
 
 
-def write_reply(reply: Reply) -> dict[str, Any]:
-    return {
-        "generated_text": reply.text,
-        "finish_reason": reply.finish_reason,
-        "prompt_tokens": len(reply.prompt_token_ids),
-        "completion_tokens": len(reply.token_ids),
-    }
-
-
-def _turns_of_prompts(given: FlatFields) -> tuple[list[dict[str, str]], Origins]:
-    sources = [("system", "system_prompt")] if given.system_prompt else []
-    sources.append(("user", "prompt"))
+def _turns_of_prompts(system_prompt: str, prompt: str) -> tuple[list[dict[str, str]], Origins]:
+    sources = [("system", "system_prompt", system_prompt)] if system_prompt else []
+    sources.append(("user", "prompt", prompt))
     turns = []
     origins: Origins = {("messages",): ("prompt",)}
-    for index, (role, name) in enumerate(sources):
-        turns.append({"role": role, "content": getattr(given, name)})
+    for index, (role, name, text) in enumerate(sources):
+        turns.append({"role": role, "content": text})
         origins["messages", index, "content", 0] = (name,)
     return turns, origins
 

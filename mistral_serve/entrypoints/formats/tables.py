@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypedDict
 
-from mistral_serve.entrypoints.formats.answer_bounds import TOKENS_WITH_THINKING, with_default_bound
-from mistral_serve.errors import InvalidRequest
+from mistral_serve.entrypoints.formats.answer_bounds import bounded, whole_text
+from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.json_text import parse_json
-from mistral_serve.schemas import ChatRequest, Count, Lenient, explained, sent_as, validate
+from mistral_serve.schemas import ChatRequest, Lenient, Reply, explained, sent_as, validate
 from mistral_serve.settings import Settings
 
 FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")
@@ -30,9 +31,6 @@ class RowRequest(ChatRequest):
     """A table's other columns, such as an id, are ignored, as MLflow ignores them."""
 
     model_config = ConfigDict(extra="ignore")
-
-    # The whole table waits for its longest answer, so unlike a chat's, a row's has a bound by default.
-    max_tokens: Count | None = 500
 
 
 class SplitTable(BaseModel):
@@ -105,6 +103,11 @@ def read_rows(body: Any, settings: Settings, *, reasons: bool = False) -> list[C
     return requests
 
 
+def write_row(index: int, request: ChatRequest, reply: Reply) -> str:
+    with errors_renamed(partial(in_row, index)):
+        return whole_text(request, reply)
+
+
 def in_row(index: int, error: InvalidRequest) -> InvalidRequest:
     return error.at("rows", index, *error.path)
 
@@ -154,6 +157,4 @@ def _request(fields: dict[str, Any], settings: Settings, reasons: bool) -> ChatR
     for name, asked in beyond_text.items():
         if asked:
             raise InvalidRequest(name, "a row's answer is only its text; send a chat request instead")
-    if reasons and "max_tokens" not in fields:
-        return with_default_bound(request, TOKENS_WITH_THINKING)
-    return request
+    return bounded(request, reasons=reasons)  # the whole table waits for its longest answer

@@ -118,7 +118,7 @@ async def infer(name: AnyName, caller: TheCaller) -> tensors.InferResponse:
     request, request_id = await caller.parse(partial(_read_tensors, reasons=caller.llm.reasons))
     with errors_renamed(request.rename_error):
         [reply] = await caller.complete(request.chat)
-    return tensors.write_outputs(flat_fields.write_reply(reply), caller.llm.model_name, request_id)
+    return tensors.write_outputs(request.write_reply(reply), caller.llm.model_name, request_id)
 
 
 @router.post(
@@ -134,7 +134,7 @@ async def invocations(caller: TheCaller) -> tables.Predictions | chat_replies.Co
     if isinstance(request, ChatCompletionRequest):
         return await _answer_chat(caller, request)
     rows = await caller.complete_each(request, tables.in_row)
-    return {"predictions": [reply.text for [reply] in rows]}
+    return {"predictions": [tables.write_row(index, request[index], reply) for index, [reply] in enumerate(rows)]}
 
 
 def _read_tensors(body: dict[str, Any], settings: Settings, reasons: bool) -> tuple[flat_fields.FlatRequest, object]:

@@ -138,14 +138,10 @@ def _log(checkpoint: Checkpoint, settings: Settings, chat: bool, weights: bool, 
 def _contents(
     checkpoint: Checkpoint, settings: Settings, scratch: Path, chat: bool, weights: bool, entrypoint: bool
 ) -> dict[str, Any]:
-    from mistral_serve.chat import Codec
     from mistral_serve.entrypoints.mlflow.models import ChatModel, TableModel
     from mistral_serve.weights.prepare import prepare
 
     model = ChatModel if chat else TableModel
-    signature = (
-        ChatModel.signature() if chat else TableModel.signature(reasons=Codec(checkpoint.folder, settings).reasons)
-    )
     config = stored.describe(checkpoint, settings)
     (scratch / "model.py").write_text(LOADER.format(model.__name__))
     requirements = pinned_requirements()
@@ -166,7 +162,7 @@ def _contents(
         "code_paths": [str(PACKAGE)],
         "artifacts": artifacts,
         "model_config": config,
-        "signature": signature,
+        "signature": model.signature(),
         "pip_requirements": requirements,
         "metadata": about,
     }

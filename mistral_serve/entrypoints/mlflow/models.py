@@ -15,7 +15,6 @@ from mlflow.types.schema import AnyType, Array
 
 from mistral_serve.concurrency.blocking import wait_for
 from mistral_serve.entrypoints.formats import chat_replies, chat_requests, tables
-from mistral_serve.entrypoints.formats.answer_bounds import TOKENS_WITH_THINKING
 from mistral_serve.entrypoints.formats.chat_requests import ChatCompletionRequest
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.telemetry import turn_off_telemetry
@@ -45,22 +44,19 @@ class TableModel(_Model):
     """One conversation a row, and one string for each."""
 
     @staticmethod
-    def signature(*, reasons: bool = False) -> ModelSignature:
-        params = [_param(name, default) for name, default in _table_defaults(reasons).items()]
+    def signature() -> ModelSignature:
+        params = [_param(name, ChatRequest.model_fields[name].default) for name in tables.PARAMS]
         return ModelSignature(_columns(*ChatRequest.model_fields), Schema([ColSpec("string")]), ParamSchema(params))
 
     def predict(self, model_input: pd.DataFrame, params: Params = None) -> list[str]:
-        # MLflow fills in the params that were left out, and a max_tokens nobody asked for must not fail a long row.
-        defaults = _table_defaults(self.llm.reasons)
-        given = {name: value for name, value in (params or {}).items() if value != defaults[name]}
         with _mlflow_errors():
-            body = {"dataframe_records": self._records(model_input), "params": given}
+            body = {"dataframe_records": self._records(model_input), "params": params}
             rows = tables.read_rows(body, self.llm.settings, reasons=self.llm.reasons)
             texts = []
             for index, reply in enumerate(self.llm.map(rows)):
                 if isinstance(reply, MistralServeError):
                     raise tables.in_row(index, reply) if isinstance(reply, InvalidRequest) else reply
-                texts.append(reply.text)
+                texts.append(tables.write_row(index, rows[index], reply))
             return texts
 
 
@@ -123,11 +119,6 @@ def _columns(*names: str) -> Schema:
     # passes these through, and the request's own validation judges them.
     options = [ColSpec(AnyType(), name, required=False) for name in names if name != "messages"]
     return Schema([ColSpec(Array(AnyType()), "messages"), *options])
-
-
-def _table_defaults(reasons: bool) -> dict[str, Any]:
-    defaults = {name: tables.RowRequest.model_fields[name].default for name in tables.PARAMS}
-    return defaults | {"max_tokens": TOKENS_WITH_THINKING} if reasons else defaults
 
 
 def _param(name: str, default: Any) -> ParamSpec:
