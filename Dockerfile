@@ -30,4 +30,5 @@ HEALTHCHECK --start-period=60m CMD ["python", "-c", "import http.client, os; \
 server = http.client.HTTPConnection('127.0.0.1', int(os.environ.get('PORT') or 8000)); \
 server.request('GET', '/health'); \
 raise SystemExit(server.getresponse().status != 200)"]
+# It does not start without MISTRAL_SERVE_API_KEY, or on a platform that checks its own, MISTRAL_SERVE_BEHIND_GATEWAY.
 ENTRYPOINT ["mistral-serve", "serve", "--host", "0.0.0.0"]

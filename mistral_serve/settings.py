@@ -81,6 +81,8 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = None
     """The Bearer key that the server demands."""
+    behind_gateway: bool = False
+    """Serve other machines with no key, because the only way in is a gateway that checks a key of its own."""
     allowed_origins: Annotated[tuple[str, ...] | None, NoDecode] = None
     """Origins whose pages may call the server from a browser, separated by commas. `*` allows any."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -136,7 +138,7 @@ def _origin(text: str) -> str:
 SOURCE = ("model", "revision", "hf_token")
 WEIGHTS = (*SOURCE, "quantization", "dtype", "device")
 SERVER = (
-    "api_key", "allowed_origins", "log_level", "log_format", "max_body_bytes", "max_body_values", "body_stall_seconds",
-    "body_seconds", "header_seconds", "max_upload_bytes", "drain_seconds",
+    "api_key", "behind_gateway", "allowed_origins", "log_level", "log_format", "max_body_bytes", "max_body_values",
+    "body_stall_seconds", "body_seconds", "header_seconds", "max_upload_bytes", "drain_seconds",
 )  # fmt: skip
 GENERATION = tuple(name for name in Settings.model_fields if name not in SERVER)

@@ -70,7 +70,8 @@ def container(tmp_path):
 
 def test_it_serves_as_sagemaker_runs_it_and_logs_json(container, miniature, tmp_path):
     settings = {"MODEL": str(miniature), "DEVICE": "cpu", "DTYPE": "float32", "KV_CACHE_TOKENS": "512"}
-    settings |= {"LOG_FORMAT": "JSON", "CUSTOM_KERNELS": "false"}
+    settings |= {"LOG_FORMAT": "JSON", "CUSTOM_KERNELS": "false", "BEHIND_GATEWAY": "true"}
+    del container.environment["MISTRAL_SERVE_API_KEY"]
     log = []
 
     with container.run("serve", **{f"MISTRAL_SERVE_{name}": value for name, value in settings.items()}) as process:
@@ -80,7 +81,7 @@ def test_it_serves_as_sagemaker_runs_it_and_logs_json(container, miniature, tmp_
         assert container.is_healthy()
         with http_client(container.url) as http:
             assert http.get("/ping").status_code == 200
-            answer = http.post(INVOCATIONS, json=SHORT, headers={"Authorization": "Bearer sesame"})
+            answer = http.post(INVOCATIONS, json=SHORT)
         process.terminate()
         assert process.wait(PATIENCE) == 0
         log += map(json.loads, process.stderr)
@@ -108,6 +109,16 @@ def test_while_the_hub_keeps_it_waiting_it_answers_503_and_can_be_stopped(contai
 
             assert process.wait(PATIENCE) == status
             assert "Traceback" not in process.stderr.read()
+
+
+def test_with_no_key_it_stops_before_it_looks_for_the_model(container):
+    del container.environment["MISTRAL_SERVE_API_KEY"]
+    with container.run() as process:
+        log = process.communicate(timeout=PATIENCE)[1]
+
+    assert process.returncode == 1
+    [line] = log.splitlines()
+    assert "set MISTRAL_SERVE_API_KEY" in line
 
 
 def test_with_no_gpu_it_stops_and_says_why(container, miniature):

@@ -77,6 +77,7 @@ def test_it_serves_https_with_a_key_and_lets_a_stream_finish_after_sigterm(minia
         (["--tls-certificate", "missing.pem"], "No such file"),
         (["--tls-certificate", "certificate.pem", "--tls-key", "other-key.pem"], "matching pair"),
         (["--port", "0", "--api-key", ""], "blank"),
+        (["--port", "0", "--api-key", "", "--behind-gateway"], "blank"),
     ],
 )
 def test_a_mistake_is_found_before_the_model_is_looked_for(parse, authority, tmp_path, monkeypatch, flags, cause):
@@ -122,11 +123,11 @@ def test_the_port_is_the_flag_or_the_variable_or_the_usual_one(parse, monkeypatc
     assert serve.choose_port(parse(*flags)) == port
 
 
-@pytest.mark.parametrize(
-    ("address", "key", "warns"),
-    [("127.0.0.1", None, False), ("::1", None, False), ("0.0.0.0", None, True), ("::", None, True), ("::", "k", False)],
-)
-def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog, address, key, warns):
-    server.check_key(Settings(api_key=key), address)
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.168.1.5"])
+def test_beyond_loopback_it_needs_a_key_or_a_gateway(address):
+    with pytest.raises(SetupError, match="set MISTRAL_SERVE_API_KEY"):
+        server.check_key(Settings(), address)
 
-    assert ("MISTRAL_SERVE_API_KEY" in caplog.text) == warns
+    server.check_key(Settings(api_key="sesame"), address)
+    server.check_key(Settings(behind_gateway=True), address)
+    server.check_key(Settings(), "::1")

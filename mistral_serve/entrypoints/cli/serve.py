@@ -20,7 +20,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     summary = "serve OpenAI's, Inferless's and MLflow's formats over HTTP, with a page to try them"
     parser = commands.add_parser("serve", help=summary, description=summary)
     parser.add_argument("sagemaker", nargs="?", type=_is_serve, metavar="without a flag", help=argparse.SUPPRESS)
-    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: %(default)s)")
+    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets in others, with a key (default: %(default)s)")
     parser.add_argument("--port", type=int, help="0 takes any free one (default: the variable PORT, or else 8000)")
     parser.add_argument("--tls-certificate", type=Path, metavar="FILE", help="serve HTTPS with this PEM chain")
     parser.add_argument("--tls-key", type=Path, metavar="FILE", help="the certificate's private key")

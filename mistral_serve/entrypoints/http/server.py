@@ -55,8 +55,11 @@ def check_key(settings: Settings, address: str) -> None:
         # Settings take an empty variable for none. But this is what a missing secret leaves, and it must open no door.
         if any(name.upper() == "MISTRAL_SERVE_API_KEY" and not value for name, value in os.environ.items()):
             raise SetupError("MISTRAL_SERVE_API_KEY is set but empty; give it a key, or unset it to serve without one")
-        if not ipaddress.ip_address(address).is_loopback:
-            log.warning("warning: anyone who can reach %s can use the model; set MISTRAL_SERVE_API_KEY", address)
+        if not (ipaddress.ip_address(address).is_loopback or settings.behind_gateway):
+            raise SetupError(
+                f"with no key, anyone who can reach {address} could use the model; set MISTRAL_SERVE_API_KEY. "
+                "If the only way in is a gateway that checks a key of its own, set MISTRAL_SERVE_BEHIND_GATEWAY=true."
+            )
     elif not settings.api_key.get_secret_value().strip():  # as from --api-key "$UNSET"
         raise SetupError("api_key: it is blank; give a key, or leave the setting out")
 
