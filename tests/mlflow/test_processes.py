@@ -64,7 +64,7 @@ def test_mlflows_server_answers_as_the_python_api_does(table_uri, miniature_llm,
 def test_the_entrypoint_is_opt_in_and_serves_from_the_artifacts_folder(table_uri, chat_uri, miniature_llm, tmp_path):
     assert not Model.load(table_uri).metadata
     command = shlex.split(Model.load(chat_uri).metadata["entrypoint"])
-    assert {"--host=0.0.0.0", "--port=8080"} <= set(command)  # `running` overrides both
+    assert {"--host=0.0.0.0", "--port=8080", "--behind-gateway"} <= set(command)  # `running` moves it to loopback
     artifacts = shutil.copytree(folder_of(chat_uri) / "artifacts", tmp_path / "artifacts")
     assert (artifacts / "mistral_serve" / "__main__.py").is_file()
 

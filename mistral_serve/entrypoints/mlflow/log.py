@@ -155,7 +155,7 @@ def _contents(
         pinned = stored.pinned_settings(config, f"./{stored.WEIGHTS}" if weights else None)
         flags = [f"--{name}={value}" for name, value in pinned.items()]
         about["entrypoint"] = shlex.join(
-            ["python", "-m", PACKAGE.name, "serve", "--host=0.0.0.0", "--port=8080", *flags]
+            ["python", "-m", PACKAGE.name, "serve", "--host=0.0.0.0", "--port=8080", "--behind-gateway", *flags]
         )
     return {
         "python_model": str(scratch / "model.py"),
