@@ -17,7 +17,9 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if proxy.down or not self.path.startswith(f"{PREFIX}/"):
             return self.send_error(502)
-        with proxy.client.stream(self.command, self.path.removeprefix(PREFIX), content=body) as response:
+        path = self.path.removeprefix(PREFIX)
+        headers = {name: value for name, value in self.headers.items() if proxy.keeps_host or name != "Host"}
+        with proxy.client.stream(self.command, path, content=body, headers=headers) as response:
             self.send_response(response.status_code)
             for name in PASSED_BACK:
                 self.send_header(name, response.headers.get(name, ""))
@@ -28,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
                 else:
                     self.wfile.write(response.read())
 
-    do_GET = do_POST = forward
+    do_GET = do_OPTIONS = do_POST = forward
 
     def pass_events(self, lines):
         proxy = self.server
@@ -44,16 +46,19 @@ class Proxy(ThreadingHTTPServer):
     request_queue_size = 128
     down = False  # then it answers as nginx does for a server that is gone
     cut_after = None  # a number of events
+    keeps_host = False  # as nginx does not, and Caddy does
 
     def write_event(self, line):
         return f"{line}\n\n"
 
 
 @contextlib.contextmanager
-def proxy_before(url):
+def proxy_before(url, tls=None):
     """Serves `url` under a prefix. A stream stands still while `flowing` is cleared."""
     with Proxy(("127.0.0.1", 0), Handler) as proxy, http_client(url) as proxy.client:
-        proxy.url = f"http://127.0.0.1:{proxy.server_port}{PREFIX}"
+        if tls:
+            proxy.socket = tls.wrap_socket(proxy.socket, server_side=True, do_handshake_on_connect=False)
+        proxy.url = f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_port}{PREFIX}"
         proxy.flowing = threading.Event()
         proxy.flowing.set()
         threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()

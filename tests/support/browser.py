@@ -9,7 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.http.helpers import PATIENCE
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
-NO_NAMES = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+# A name that ends in .test leads to loopback, as a proxy's name does, or a stranger's after DNS rebinding.
+NO_NAMES = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 @contextlib.contextmanager

@@ -61,7 +61,6 @@ def attach_model(app: FastAPI, llm: "LLM") -> None:
 
 def _middleware(settings: Settings) -> list[Middleware]:
     """Outermost first. CORS comes before the gate, so a preflight needs no key, and a page can read a refusal."""
-    pages = page.PATHS | swagger.PATHS
     return [
         Middleware(RequestLog),
         Middleware(
@@ -71,7 +70,7 @@ def _middleware(settings: Settings) -> list[Middleware]:
             allow_headers=["*"],  # OpenAI's client for browsers sends a dozen of its own
             expose_headers=["Retry-After", "X-Request-Id"],
         ),
-        Middleware(Gate, api_key=settings.api_key, need_no_key=pages | operations.PATHS, need_no_model=pages),
+        Middleware(Gate, settings, need_no_key=operations.PATHS, pages=page.PATHS | swagger.PATHS),
         Middleware(CancelOnHangUp),
     ]
 

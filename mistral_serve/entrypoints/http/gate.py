@@ -4,26 +4,26 @@ import asyncio
 import hmac
 from collections.abc import Collection
 
-from pydantic import SecretStr
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mistral_serve.entrypoints.http.browsers import check_origin
 from mistral_serve.entrypoints.http.refusals import Refusal
 from mistral_serve.entrypoints.http.request_log import note_hang_up, note_refusal
 from mistral_serve.entrypoints.http.responses import events, json_response
+from mistral_serve.settings import Settings
 
 
 class Gate:
     """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides a client's hang-up from the routes."""
 
-    def __init__(
-        self, app: ASGIApp, api_key: SecretStr | None, need_no_key: Collection[str], need_no_model: Collection[str]
-    ) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, need_no_key: Collection[str], pages: Collection[str]) -> None:
         self._app = app
+        self._settings = settings
         self._need_no_key = need_no_key
-        self._need_no_model = need_no_model
+        self._pages = pages  # the same for everyone, and there before the model is
         # A key that was read from a file often ends in a newline, which no header can carry.
-        self._key = None if api_key is None else api_key.get_secret_value().strip().encode()
+        self._key = None if settings.api_key is None else settings.api_key.get_secret_value().strip().encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,8 +44,10 @@ class Gate:
             note_refusal(scope, refusal)
 
         try:
-            self._check_key(scope)
-            self._check_model(scope)
+            if scope["path"] not in self._pages:
+                self._check_origin(scope)
+                self._check_key(scope)
+                self._check_model(scope)
             await self._app(scope, receive, send_answer)
         except ClientDisconnect:
             note_hang_up(scope)
@@ -53,6 +55,10 @@ class Gate:
             await refuse(Refusal(503, "the server shut down before the answer was finished (drain_seconds)"))
         except Exception as error:
             await refuse(Refusal.of(error))
+
+    def _check_origin(self, scope: Scope) -> None:
+        if self._key is None and not self._settings.behind_gateway:  # either key keeps a stranger's page out
+            check_origin(Request(scope), self._settings.allowed_origins or ())
 
     def _check_key(self, scope: Scope) -> None:
         if self._key is None or scope["path"] in self._need_no_key:
@@ -63,6 +69,6 @@ class Gate:
             raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     def _check_model(self, scope: Scope) -> None:
-        if scope["app"].state.service is None and scope["path"] not in self._need_no_model:
+        if scope["app"].state.service is None:
             message = "the model is still loading; try again shortly"
             raise Refusal(503, message, code="model_loading", headers={"Retry-After": "10"})

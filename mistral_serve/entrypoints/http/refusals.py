@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 # MLflow's and Databricks' clients make their exceptions from these.
 MLFLOW_CODES = {
     401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
     429: "REQUEST_LIMIT_EXCEEDED",
     500: "INTERNAL_ERROR",
     503: "TEMPORARILY_UNAVAILABLE",

@@ -28,7 +28,8 @@ export function setKey(typed) {
 }
 
 export async function call(url, options = {}) {
-  const headers = { ...options.headers };
+  // Only a page of the server's own origin can send this header, so the server knows its page behind a proxy too.
+  const headers = { ...options.headers, "X-Mistral-Serve-Page": "1" };
   // A header is bytes, and the server compares UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(url, { ...options, headers }).catch(unreachable);
