@@ -22,6 +22,7 @@ build:
     - jsonschema==4.26.0
     - referencing==0.37.0
     - pillow==12.3.0
+    - pi-heif==1.4.0
     - pypdfium2==5.16.1
     - httpx2==2.14.0
     - safehttpx==0.2.3

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+from pi_heif import HeifImageFile
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import X_RESOLUTION, Y_RESOLUTION, TiffImageFile
@@ -100,7 +101,7 @@ def _try_decoding(data: bytes, field: Where, settings: Settings, frame: int) -> 
 def _opened(data: bytes, field: Where, settings: Settings, frame: int = 0) -> Iterator[Image.Image]:
     """Read the header, and turn whatever Pillow raises, now or while decoding, into the caller's mistake."""
     try:
-        with contextlib.closing(_open(data, field)) as image:
+        with contextlib.closing(_open(data)) as image:
             if frame:
                 image.seek(frame)
             if image.width * image.height > settings.max_image_pixels:
@@ -122,16 +123,12 @@ def _opened(data: bytes, field: Where, settings: Settings, frame: int = 0) -> It
         raise InvalidRequest(field, f"the image is cut off or damaged ({error})") from None
 
 
-def _open(data: bytes, field: Where) -> Image.Image:
+def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
         if not is_heic(data):  # only now, since an AVIF may begin the same way
             raise
-    try:
-        from pi_heif import HeifImageFile
-    except ImportError:
-        raise InvalidRequest(field, "a HEIC photo needs the extra `heic`: pip install 'mistral-serve[heic]'") from None
     return HeifImageFile(io.BytesIO(data))  # not registered, which would change Pillow for the whole program
 
 

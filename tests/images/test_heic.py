@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +23,3 @@ def test_a_cut_off_one_is_refused(share):
 
 def test_the_limit_on_pixels_holds():
     assert "max_image_pixels" in refusal(PHOTO, max_image_pixels=64 * 128 - 1)
-
-
-def test_without_the_extra_the_error_names_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pi_heif", None)
-    assert "mistral-serve[heic]" in refusal(PHOTO)

@@ -13,7 +13,6 @@ from tests.inferless.world import ROOT, RUNTIME_FILE, read_pyproject
 LINES = yaml.safe_load((ROOT / RUNTIME_FILE).read_text())["build"]["python_packages"]
 PINS = {canonicalize_name(name): version for name, version in (line.split("==") for line in LINES)}
 FIXED_BY_A_PIN = {"pydantic_core", "triton"}  # pydantic and torch each demand one version
-OPTIONAL = {"pi_heif"}  # without it, a HEIC photo is refused
 
 
 def test_the_pins_are_inside_pyprojects_ranges():
@@ -22,7 +21,7 @@ def test_the_pins_are_inside_pyprojects_ranges():
     ranges = {canonicalize_name(requirement.name): requirement.specifier for requirement in requirements}
     shared = PINS.keys() & ranges.keys()
 
-    assert {"torch", "transformers", "inferless"} <= shared
+    assert {"torch", "transformers", "inferless", "pi-heif"} <= shared
     assert {name: PINS[name] for name in shared if PINS[name] not in ranges[name]} == {}
 
 
@@ -36,7 +35,7 @@ def test_every_library_that_the_app_can_import_is_pinned():
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
             modules |= {name.partition(".")[0] for name in names}
-    libraries = modules - sys.stdlib_module_names - FIXED_BY_A_PIN - OPTIONAL - {"mistral_serve"}
+    libraries = modules - sys.stdlib_module_names - FIXED_BY_A_PIN - {"mistral_serve"}
     providers = {"cv2": "opencv-python-headless", "PIL": "pillow", "yaml": "pyyaml"}
 
     assert {name for name in libraries if canonicalize_name(providers.get(name, name)) not in PINS} == set()

@@ -17,7 +17,7 @@ Outcome = dict[str, Any] | MistralServeError
 # Looked for at the start, because some are first imported after the download, or by the first picture or schema.
 REQUIRED_MODULES = (
     "accelerate", "bitsandbytes", "cv2", "filelock", "httpx2", "huggingface_hub", "llguidance", "mistral_common",
-    "PIL", "psutil", "pydantic_settings", "pypdfium2", "referencing", "safehttpx", "torch", "torchvision",
+    "pi_heif", "PIL", "psutil", "pydantic_settings", "pypdfium2", "referencing", "safehttpx", "torch", "torchvision",
     "transformers",
 )  # fmt: skip
 
