@@ -50,7 +50,7 @@ $(BASE): | $(BIN)/python
 
 $(DEV): | $(BIN)/python
 	rm -f $(ENVS)/venv/base-* $(ENVS)/venv/dev-*
-	$(BIN)/python -m pip install -e '.[dev,heic,inferless,mlflow,ray]'
+	$(BIN)/python -m pip install -e '.[dev,inferless,mlflow,ray]'
 	touch $(BASE) $@
 
 -include tests/runtime.mk
