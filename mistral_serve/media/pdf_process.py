@@ -21,9 +21,11 @@ from mistral_serve.media.allowance import Refused
 MEMORY = 2 << 30  # for one process. A picture at the default limit on pixels takes a quarter of it.
 
 _PROGRAM = Path(__file__).with_name("pdf_worker.py")
+# The path is set before any import, since `-c` starts it with the working folder, which may hold strangers' files.
 _START = """
-import runpy, sys
+import sys
 _, program, memory, *sys.path[:] = sys.argv
+import runpy
 runpy.run_path(program)["serve"](int(memory))
 """
 _own = threading.local()

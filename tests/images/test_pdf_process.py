@@ -78,6 +78,16 @@ def test_many_threads_each_get_their_own_pages():
         assert list(threads.map(text_and_colour, range(40))) == [(str(number), number) for number in range(40)]
 
 
+def test_no_file_of_the_working_folder_is_run(tmp_path, monkeypatch):
+    for module in ("runpy", "contextlib", "pkgutil", "json"):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])  # as under the `mistral-serve` command
+
+    with ThreadPoolExecutor(1) as thread:  # a new one, whose process starts there
+        assert thread.submit(pdf_process.run_job, "count", RED_PAGE, [], 120).result() == (1, b"")
+
+
 SCRIPT = """
 import os, sys
 sys.path.insert(0, {root!r})  # as MLflow and Ray find the package
