@@ -1,4 +1,4 @@
-# `inferless deploy` adds a model_import_id here. It names your deployment, so don't commit it.
+# Run Inferless's CLI in the copy that `mistral-serve deploy --copy-to FOLDER` writes: it uploads its folder whole.
 version: 2.0.0
 name: mistral-small-3-1
 import_source: LOCAL

@@ -84,7 +84,7 @@ def test_a_page_from_any_other_origin_is_blocked(miniature_llm, call, origins):
         assert call(http) is None
 
 
-@pytest.mark.parametrize(("site", "by_proxy"), [("127.0.0.1", False), ("stranger.test", False), ("stranger.test", True)])
+@pytest.mark.parametrize(("site", "by_proxy"), [("127.0.0.1", False), ("other.test", False), ("other.test", True)])
 def test_another_sites_page_cannot_make_a_server_with_no_key_work(miniature_llm, url, page, site, by_proxy):
     page.goto(named(f"{url}/docs/favicon.png", site))
     with served(miniature_llm) as http, proxy_before(str(http.base_url)) as proxy:

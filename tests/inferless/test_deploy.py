@@ -1,6 +1,7 @@
 """`mistral-serve deploy` up to where it would start the Inferless CLI. test_platform.py has the rest."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from mistral_serve.entrypoints.cli import main
+from mistral_serve.entrypoints.inferless import deployment
 from mistral_serve.entrypoints.inferless.client import redact
 from mistral_serve.entrypoints.inferless.deploy import Record
 from mistral_serve.settings import DEFAULT_MODEL
@@ -100,6 +102,87 @@ def test_an_installed_package_sends_the_same_files(tmp_path):
     assert listed_from(tmp_path) == expected
 
 
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    folder = tmp_path / "my app"
+    assert main(["deploy", "--copy-to", str(folder)]) == 0
+    return folder
+
+
+def test_the_copy_is_the_clean_one_and_comes_with_the_command_that_carries_the_options(tmp_path, dry_run, capsys):
+    folder, flags = tmp_path / "my app", ["--model", "demo", "--volume", "v"]
+
+    assert main(["deploy", "--copy-to", str(folder), *flags]) == 0
+
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert command == ["cd", str(folder), "&&", *dry_run(*flags)[1].splitlines()[-1].split()]
+    assert contents(folder).keys() == APP_FILES | sources_in(ROOT) | {".mistral-serve.sha256"}
+
+
+def test_a_refresh_follows_the_package_and_keeps_the_clis_id(copy, tmp_path, monkeypatch, capsys):
+    config = (copy / "inferless.yaml").read_bytes() + b"model_import_id: i-7\n"
+    (copy / "inferless.yaml").write_bytes(config)
+    (copy / "__pycache__").mkdir()
+    (copy / "__pycache__/app.cpython-310.pyc").touch()
+    (tmp_path / "mistral_serve").mkdir()
+    (tmp_path / "mistral_serve/llm.py").write_text("later = True")
+    monkeypatch.setattr(deployment, "PACKAGE", tmp_path / "mistral_serve")
+
+    assert main(["deploy", "--copy-to", str(copy), "--batch-size", "8"]) == 0
+
+    files = contents(copy)
+    assert files.keys() == APP_FILES | {"mistral_serve/llm.py", ".mistral-serve.sha256"}
+    assert (files["inferless.yaml"], files["mistral_serve/llm.py"]) == (config, b"later = True")
+    assert b"batch_size: int = 8" in files["app.py"]
+    assert "inferless model rebuild" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("app.py", "mine"),
+        (".env", "mine"),
+        ("mistral_serve/mine.py", ""),
+        ("inferless.yaml", "name: another"),
+        ("inferless.yaml", "mine"),
+        ("inferless.yaml", "{"),
+    ],
+)
+def test_a_file_of_the_users_is_named_and_nothing_is_written(copy, tmp_path, capsys, name, content):
+    for folder in (copy, tmp_path / "never a copy"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+        before = contents(folder)
+
+        assert main(["deploy", "--copy-to", str(folder), "--batch-size", "8"]) == 1
+
+        assert contents(folder) == before
+        assert str(folder / name) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("link", ["mistral_serve", "app.py", "inferless.yaml", ".mistral-serve.sha256"])
+def test_nothing_is_written_through_a_link(tmp_path, link):
+    for folder in ("copy", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "copy" / link).symlink_to(tmp_path / "elsewhere" / ("" if link == "mistral_serve" else link))
+
+    assert main(["deploy", "--copy-to", str(tmp_path / "copy")]) == 1
+    assert contents(tmp_path / "elsewhere") == {}
+
+
+def test_a_copy_that_was_cut_short_is_finished(copy):
+    whole = contents(copy)
+    shutil.rmtree(copy / "mistral_serve/media")
+    (copy / ".mistral-serve.sha256").unlink()
+
+    assert main(["deploy", "--copy-to", str(copy)]) == 0
+    assert contents(copy) == whole
+
+
 def test_chosen_settings_go_along_but_not_secrets_or_this_machines(dry_run, monkeypatch):
     for name, value in {"MAX_IMAGES": "4", "API_KEY": "private", "DEVICE": "cpu", "PREPARED_DIR": "/here"}.items():
         monkeypatch.setenv(f"MISTRAL_SERVE_{name}", value)
@@ -121,7 +204,8 @@ def test_chosen_settings_go_along_but_not_secrets_or_this_machines(dry_run, monk
         ("--gpu a10 --kv-cache-tokens 25000", "--gpu a10 --kv-cache-tokens 26000", "26,000 tokens needs 4.0 GiB"),
         ("--quantization none", "--quantization none --gpu A10", "Choose A100."),
         ("--quantization none", "--quantization none --dtype float32", "No GPU of the platform"),
-        ("--batch-size 1", "--batch-size 0", "--batch-size: must be at least 1"),
+        ("--batch-size 1", "--batch-size 0", "--batch-size: must be from 1 to 100"),
+        ("--batch-size 100", "--batch-size 101", "--batch-size: must be from 1 to 100"),
         ("--max-replicas 1", "--max-replicas 0", "--max-replicas: must be at least 1"),
         ("--min-replicas 1", "--min-replicas 2", "--min-replicas: must be from 0 to --max-replicas, which is 1"),
         ("--min-replicas 0", "--min-replicas -1", "--min-replicas: must be from 0"),

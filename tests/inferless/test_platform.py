@@ -11,6 +11,7 @@ import yaml
 
 pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
 
+from mistral_serve.media.data_urls import data_url
 from mistral_serve.weights.checkpoint import DEMO_MODEL
 from schemas.generate import payload
 from tests.inferless.standin import ACCESS_TOKEN
@@ -111,6 +112,32 @@ def test_the_clis_own_deploy_answers_the_example_payloads(world):
     assert "Rome" in conversation["generated_text"]
     assert bad["error"].startswith("top_p: ")
     assert "Paris" in good["generated_text"]
+
+
+def test_the_clis_own_commands_work_in_the_copy_and_send_nothing_else(world):
+    copy, flags = world.home / "mistral-app", ["--model", "acme/gated", "--secret", "hugging-face", "--batch-size", "2"]
+
+    def copy_and_run_what_it_prints():
+        command = succeeded(world.deploy("--copy-to", copy, *flags)).stdout.splitlines()[-1]
+        world.run("sh", "-c", command.replace("--model-id ID", "--model-id model-1"))
+
+    copy_and_run_what_it_prints()
+    sent = world.built_files().keys()
+    assert {name.split("/")[0] for name in sent} == {
+        *(".mistral-serve.sha256", "app.py", "inferless.yaml", RUNTIME_FILE, "mistral_serve")
+    }
+    photo = data_url((ROOT / "tests/images/sideways.heic").read_bytes())
+    (answer,) = world.answers([payload(batched=True, prompt="What is this?", image_urls=photo, max_tokens=2)])
+    assert answer["finish_reason"] == "length"
+
+    result = world.run(*REMOTE_RUN, "--model", "demo", "--prompt", FRANCE["prompt"], "--max_tokens", "10", cwd=copy)
+    assert "Paris" in result.stdout, result.stdout + result.stderr
+    assert set(world.state["remote_runs"][0]["files"]) == sent
+
+    (world.clone / "mistral_serve" / "added.py").write_text("")
+    copy_and_run_what_it_prints()
+    assert world.built_files().keys() == {*sent, "mistral_serve/added.py"}
+    assert (list(world.state["imports"]), world.built_runtime()) == (["import-1"], PINS)
 
 
 def test_the_bare_deploy_completes_and_its_start_names_the_missing_flag(world):

@@ -1,9 +1,10 @@
 """`mistral-serve deploy`: checks, then `inferless deploy` from a clean copy."""
 
 import argparse
+from pathlib import Path
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
-from mistral_serve.entrypoints.inferless.deploy import deploy, describe
+from mistral_serve.entrypoints.inferless.deploy import deploy, describe, hand_over
 from mistral_serve.entrypoints.inferless.deployment import (
     APP_FOLDER,
     FORWARDED_SETTINGS,
@@ -31,7 +32,9 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser.add_argument("--timeout", type=int, metavar="SECONDS", help="the time that a call may take (default: 180)")
     parser.add_argument("--region", metavar="NAME", help="from `inferless region list` (default: the GPU's first)")
     parser.add_argument("--name", help="the deployment's name (default: the one in inferless.yaml)")
-    parser.add_argument("--dry-run", action="store_true", help="list what would be sent, and call no service")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="list what would be sent, and call no service")
+    instead.add_argument("--copy-to", type=Path, metavar="FOLDER", help="only write the copy, for Inferless's own CLI")
     add_settings(parser, ("hf_token", *FORWARDED_SETTINGS))
     parser.set_defaults(run=run)
 
@@ -51,6 +54,8 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.dry_run:
         print(describe(deployment))
+    elif args.copy_to:
+        print(hand_over(deployment, args.copy_to))
     else:
         model_import_id = deploy(deployment)
         print(f"Inferless is building {deployment.name}, with the model {deployment.settings.model}.")

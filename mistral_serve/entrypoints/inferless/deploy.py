@@ -1,16 +1,15 @@
 """Create a deployment from a clean copy of the app, or update the one that an earlier run created."""
 
-import contextlib
 import hashlib
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from mistral_serve.entrypoints.inferless.app_copy import write_copy, write_files
 from mistral_serve.entrypoints.inferless.client import Client
 from mistral_serve.entrypoints.inferless.deployment import APP_FOLDER, RUNTIME_FILE, Deployment, read_app_config
 from mistral_serve.entrypoints.inferless.preflight import check_hub, check_offline
@@ -78,8 +77,8 @@ def describe(deployment: Deployment) -> str:
     """What `deploy` would send. This calls neither the platform nor the hub."""
     check_offline(deployment)
     record = Record.load(deployment.name)
-    with _clean_copy(deployment, record) as folder:
-        sizes = {path.relative_to(folder): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
+    import_id = record.model_import_id if record else None
+    sizes = {path: len(content) for path, content in deployment.app_files(import_id).items()}
     if record:
         options = _in_its_region(deployment, record).options()
         action = f"update {deployment.name} ({record.model_import_id}) to:\n  {shlex.join(options)}"
@@ -89,12 +88,26 @@ def describe(deployment: Deployment) -> str:
     return f"{listing}\nWould upload these {len(sizes)} files ({sum(sizes.values()):,} bytes), and {action}"
 
 
+def hand_over(deployment: Deployment, folder: Path) -> str:
+    """Write the copy, and say which of the CLI's own commands sends it. This too calls no service."""
+    check_offline(deployment)
+    if write_copy(deployment, folder):
+        purpose = "To update its deployment's code, but not its options, take the ID from `inferless model list`"
+        command = ["model", "rebuild", "--local", "--runtime-path", RUNTIME_FILE, "--model-id", "ID"]
+    else:
+        purpose, command = "To deploy it", _create_command(deployment)
+    place = shlex.quote(str(folder.absolute()))
+    return f"The copy is written, and nothing was sent. {purpose}:\n  cd {place} && inferless {shlex.join(command)}"
+
+
 def deploy(deployment: Deployment) -> str:
     """Returns the import's id once the platform has accepted the upload. The build goes on there."""
     check_offline(deployment)
     record = Record.load(deployment.name)
-    with _clean_copy(deployment, record) as folder:
-        check_hub(deployment)
+    check_hub(deployment)
+    with tempfile.TemporaryDirectory(prefix="mistral-serve-") as scratch:
+        folder = Path(scratch)
+        write_files(folder, deployment.app_files(record.model_import_id if record else None))
         client = Client(folder)
         model_id = client.models().get(deployment.name)
         if record and model_id:
@@ -151,10 +164,3 @@ def _update(client: Client, deployment: Deployment, old: Record, model_id: str) 
             f"See: inferless log -i {old.model_import_id}"
         )
     new.save(deployment.name)
-
-
-@contextlib.contextmanager
-def _clean_copy(deployment: Deployment, record: Record | None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="mistral-serve-") as folder:
-        deployment.copy_app(Path(folder), record.model_import_id if record else None)
-        yield Path(folder)

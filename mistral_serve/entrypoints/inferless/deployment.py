@@ -1,7 +1,6 @@
 """What is sent to Inferless: the options of a deployment, and a clean copy of the app."""
 
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +20,7 @@ FORWARDED_SETTINGS = tuple(name for name in GENERATION if name not in ("hf_token
 
 GPUS = ("T4", "A10", "A100")
 LONGEST_TIMEOUT = 7200  # seconds
+LARGEST_BATCH = 100  # the most requests that the platform hands a replica at once
 
 BATCH_WINDOW_MS = 100  # what a lone request loses while the platform waits for others
 BATCHING = """
@@ -52,9 +52,10 @@ class Deployment:
         for flag, name in (("--name", self.name), ("--volume", self.volume)):
             if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}", name):
                 raise InvalidRequest(flag, "must be 1 to 32 letters, digits, - and _, and start with a letter or digit")
-        for flag, count in (("--batch-size", self.batch_size), ("--max-replicas", self.max_replicas)):
-            if count is not None and count < 1:
-                raise InvalidRequest(flag, "must be at least 1")
+        if self.batch_size is not None and not 1 <= self.batch_size <= LARGEST_BATCH:
+            raise InvalidRequest("--batch-size", f"must be from 1 to {LARGEST_BATCH}, the most that Inferless allows")
+        if self.max_replicas < 1:
+            raise InvalidRequest("--max-replicas", "must be at least 1")
         if not 0 <= (self.min_replicas or 0) <= self.max_replicas:
             raise InvalidRequest("--min-replicas", f"must be from 0 to --max-replicas, which is {self.max_replicas}")
         if self.timeout is not None and not 1 <= self.timeout <= LONGEST_TIMEOUT:
@@ -91,24 +92,22 @@ class Deployment:
             options += ["--env", f"{name}={value}"]
         return options
 
-    def copy_app(self, folder: Path, model_import_id: str | None) -> None:
-        """Fill the folder that the CLI uploads whole. Only what is named here is copied, so no secret can slip in."""
-        for source in [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.[ch]")]:
-            path = source.relative_to(PACKAGE.parent)
-            # Editors leave hidden copies, and `_deployment` is the app again. Neither is part of the package.
-            if all(part.isidentifier() and part != "_deployment" for part in path.with_suffix("").parts):
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, folder / path)
-        shutil.copyfile(APP_FOLDER / RUNTIME_FILE, folder / RUNTIME_FILE)
-
-        app = (APP_FOLDER / APP_FILE).read_text(encoding="utf-8")
+    def app_files(self, model_import_id: str | None = None) -> dict[str, bytes]:
+        """The clean copy, by path. Only what is named here is in it, so no secret can slip in."""
+        files = {name: (APP_FOLDER / name).read_bytes() for name in (APP_FILE, RUNTIME_FILE)}
         if self.batch_size:
-            app += BATCHING.format(size=self.batch_size, window=BATCH_WINDOW_MS)
-        (folder / APP_FILE).write_text(app, encoding="utf-8")
+            files[APP_FILE] += BATCHING.format(size=self.batch_size, window=BATCH_WINDOW_MS).encode()
 
         # A clone that was once deployed by the CLI alone has that deployment's id in its file.
         config = read_app_config(APP_FOLDER) | {"name": self.name, "model_import_id": model_import_id}
-        (folder / CONFIG_FILE).write_text(yaml.safe_dump({key: value for key, value in config.items() if value}))
+        files[CONFIG_FILE] = yaml.safe_dump({key: value for key, value in config.items() if value}).encode()
+
+        for source in sorted([*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.[ch]")]):
+            path = source.relative_to(PACKAGE.parent)
+            # Editors leave hidden copies, and `_deployment` is the app again. Neither is part of the package.
+            if all(part.isidentifier() and part != "_deployment" for part in path.with_suffix("").parts):
+                files[path.as_posix()] = source.read_bytes()
+        return files
 
 
 def read_app_config(folder: Path) -> dict[str, str]:
