@@ -12,7 +12,7 @@ from mistral_serve.entrypoints.cli import main
 from mistral_serve.entrypoints.inferless import deployment
 from mistral_serve.entrypoints.inferless.client import redact
 from mistral_serve.entrypoints.inferless.deploy import Record
-from mistral_serve.settings import DEFAULT_MODEL
+from mistral_serve.settings import DEFAULT_MODEL, Settings
 from tests.inferless.standin import ACCESS_TOKEN
 from tests.inferless.world import ROOT, RUNTIME_FILE, World, read_pyproject
 from tests.support.family import FP8, MINISTRAL_8B
@@ -269,6 +269,22 @@ def test_the_record_of_an_earlier_deploy_is_read_or_refused(dry_run, content, sa
     Record.path("mine").write_text(json.dumps(content))
 
     assert said in dry_run("--name", "mine")[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("", "serves acme/tuned; give that as --model again"),
+        ("--model acme/tuned", "is at v2; give that as --revision again"),
+        ("--model acme/tuned --revision main", "update mine"),
+        (f"--model {DEFAULT_MODEL}", "update mine"),
+    ],
+)
+def test_an_update_changes_the_model_only_when_told_to(dry_run, flags, said):
+    first = deployment.Deployment(Settings(model="acme/tuned", revision="v2"), "mine", "A100", None, 1, None, None)
+    Record.of(first, "i-7").save("mine")
+
+    assert said in dry_run("--name", "mine", *flags.split())[1]
 
 
 @pytest.mark.parametrize(

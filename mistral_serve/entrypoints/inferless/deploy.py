@@ -14,6 +14,7 @@ from mistral_serve.entrypoints.inferless.client import Client
 from mistral_serve.entrypoints.inferless.deployment import APP_FOLDER, RUNTIME_FILE, Deployment, read_app_config
 from mistral_serve.entrypoints.inferless.preflight import check_hub, check_offline
 from mistral_serve.errors import SetupError
+from mistral_serve.settings import DEFAULT_MODEL
 
 FORMAT_VERSION = 1
 PLATFORM_DEFAULTS = {"--min-replica": "0", "--inference-timeout": "180"}
@@ -43,6 +44,10 @@ class Record(_Versioned):
     @property
     def region(self) -> str | None:
         return self.options[self.options.index("--region") + 1] if "--region" in self.options else None
+
+    def setting(self, name: str) -> str | None:
+        start = f"MISTRAL_SERVE_{name.upper()}="
+        return next((word.removeprefix(start) for word in self.options if word.startswith(start)), None)
 
     @staticmethod
     def path(name: str) -> Path:
@@ -76,7 +81,7 @@ class Record(_Versioned):
 def describe(deployment: Deployment) -> str:
     """What `deploy` would send. This calls neither the platform nor the hub."""
     check_offline(deployment)
-    record = Record.load(deployment.name)
+    record = _earlier_record(deployment)
     import_id = record.model_import_id if record else None
     sizes = {path: len(content) for path, content in deployment.app_files(import_id).items()}
     if record:
@@ -103,7 +108,7 @@ def hand_over(deployment: Deployment, folder: Path) -> str:
 def deploy(deployment: Deployment) -> str:
     """Returns the import's id once the platform has accepted the upload. The build goes on there."""
     check_offline(deployment)
-    record = Record.load(deployment.name)
+    record = _earlier_record(deployment)
     check_hub(deployment)
     with tempfile.TemporaryDirectory(prefix="mistral-serve-") as scratch:
         folder = Path(scratch)
@@ -127,6 +132,18 @@ def deploy(deployment: Deployment) -> str:
             raise SetupError("The deploy failed; the CLI's own words are above.")
         Record.of(deployment, model_import_id).save(deployment.name)
         return model_import_id
+
+
+def _earlier_record(deployment: Deployment) -> Record | None:
+    """An update puts what it is not given back to the default. That must not swap the model by an oversight."""
+    record, settings = Record.load(deployment.name), deployment.settings
+    if record:
+        model, revision = record.setting("model"), record.setting("revision")
+        if model and "model" not in settings.model_fields_set:
+            raise SetupError(f"{deployment.name} serves {model}; give that as --model again, or name another")
+        if revision and not settings.revision and settings.model == (model or DEFAULT_MODEL):
+            raise SetupError(f"{deployment.name} is at {revision}; give that as --revision again, or name another")
+    return record
 
 
 def _create_command(deployment: Deployment) -> list[str]:
