@@ -32,7 +32,15 @@ class Checkpoint:
     revision: str | None  # the hub's commit; None for a folder
     folder: Path  # has the config and the tokenizer, and also the weights unless there is a base
     adapter: Path | None = None  # the folder of a LoRA adapter
-    base: "Checkpoint | None" = None  # what that is merged into, which may lie in the same folder
+    base: "Checkpoint | None" = None  # what that is merged into
+
+
+class WeightsAndAdapter(SetupError):
+    """No file says whether the weights hold the adapter already, and a wrong guess gives wrong answers."""
+
+    def __init__(self, message: str, revision: str | None = None) -> None:
+        super().__init__(message)
+        self.revision = revision  # the hub's commit that holds both
 
 
 def find_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
@@ -40,7 +48,7 @@ def find_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     model = HubModel.of(settings)
     checkpoint = _locate(model)
     if _has_adapter(checkpoint):
-        base = checkpoint if _has_weights(checkpoint) else _find_base(checkpoint, model.token)
+        base = _find_base(checkpoint, model.token)
         _require_config(base)
         files = [*portable_files(base.folder), *portable_files(checkpoint.folder)]
         folder = combined_folder(base.folder, checkpoint.folder, files)
@@ -146,11 +154,18 @@ def _has_adapter(checkpoint: Checkpoint) -> bool:
     found = _file_names(checkpoint) & {ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"}
     if not found:
         return False
+    if found > {ADAPTER_CONFIG} and _has_weights(checkpoint):
+        raise WeightsAndAdapter(
+            f"model: {checkpoint.name} holds both full weights and an adapter, and nothing says whether the adapter is "
+            f"merged into them already. If it is, remove {' and '.join(sorted(found))}. If it is not, move those to a "
+            "folder of their own, see that base_model_name_or_path there names these weights, and serve that folder.",
+            checkpoint.revision,
+        )
     if found >= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}:
         read_adapter_config(checkpoint.folder)
         return True
     missing = ADAPTER_WEIGHTS if ADAPTER_CONFIG in found else ADAPTER_CONFIG
-    if found >= {ADAPTER_CONFIG, "adapter_model.bin"} or not _has_weights(checkpoint):
+    if not _has_weights(checkpoint):
         raise SetupError(f"model: {checkpoint.name} has no {missing}; save the adapter again with PEFT")
     # People leave one half of an adapter beside weights that they have merged.
     log.warning("%s has %s and no %s, so no adapter is merged", checkpoint.name, min(found), missing)
@@ -168,10 +183,9 @@ def _find_base(adapter: Checkpoint, token: str | None) -> Checkpoint:
         name = os.path.normpath(adapter.folder / name)
     try:
         base = _locate(HubModel(name, config.revision or PINNED_REVISIONS.get(name), token))
+        if _has_adapter(base):
+            raise SetupError(f"model: {name} has an adapter too, so it cannot be a base; `prepare` it first")
     except SetupError as error:
-        raise type(error)(f"{error}\n{adapter.name} is an adapter. {way_out}") from None
-    if _has_adapter(base):
-        raise SetupError(
-            f"model: the base of {adapter.name}, {name}, has an adapter too; `prepare` it first. {way_out}"
-        )
+        kind = HubError if isinstance(error, HubError) else SetupError
+        raise kind(f"{error}\n{adapter.name} is an adapter. {way_out}") from None
     return base

@@ -17,7 +17,14 @@ log = logging.getLogger(__name__)
 def read_tensors(checkpoint: Checkpoint, config: ModelConfig, settings: Settings) -> Tensors:
     """Call `fetch_weights` first."""
     base, device = checkpoint.base or checkpoint, choose_device(settings)
-    check_prepared(base.folder)
+    recipe = check_prepared(base.folder)
+    if recipe and recipe.base == f"{recipe.model}@{recipe.revision}":
+        log.warning(
+            "%s was prepared from full weights and an adapter in one folder. If those weights were merged already, it "
+            "holds the adapter twice: remove the adapter's files from %s, and prepare it again.",
+            base.folder,
+            recipe.model,
+        )
     tensors = Dequantized(StoredTensors(base.folder), config.fp8_block, device)
     if checkpoint.adapter is None:
         return tensors

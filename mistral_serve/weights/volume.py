@@ -5,12 +5,20 @@ import glob
 import logging
 import shutil
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 from mistral_serve.weights.adapter import ADAPTER_CONFIG
-from mistral_serve.weights.checkpoint import MANIFEST, SYSTEM_PROMPT, Checkpoint, find_checkpoint, local_folder
+from mistral_serve.weights.checkpoint import (
+    MANIFEST,
+    SYSTEM_PROMPT,
+    Checkpoint,
+    WeightsAndAdapter,
+    find_checkpoint,
+    local_folder,
+)
 from mistral_serve.weights.hub import HubError, HubModel
 from mistral_serve.weights.manifest import Manifest, folder_name, folder_revision, is_whole, read_manifest, recipe_for
 from mistral_serve.weights.prepare import dtype_on_volume, volume_of
@@ -26,7 +34,9 @@ def copy_or_source(settings: Settings) -> Checkpoint:
             return Checkpoint(model.name, None, folder)
     try:
         source = find_checkpoint(settings, weights=False)
-    except HubError as error:
+    except (HubError, WeightsAndAdapter) as error:
+        if isinstance(error, WeightsAndAdapter):  # a stored copy of just this source goes on serving
+            model = replace(model, revision=error.revision)
         if not (copies := _copies_of(model, settings)):
             raise
         folder, manifest = copies[0]
@@ -56,7 +66,7 @@ def _copies_of(model: HubModel, settings: Settings) -> list[tuple[Path, Manifest
             if (
                 (recipe.model, recipe.quantization, recipe.dtype) == wanted
                 and revision in (recipe.revision, manifest.asked_for or "main")
-                and not (folder / ADAPTER_CONFIG).exists()  # an earlier release left that adapter out
+                and not (folder / ADAPTER_CONFIG).exists()  # such a copy was made without its adapter
             ):
                 copies.append(((folder / MANIFEST).stat().st_mtime_ns, folder, manifest))
     return [(folder, manifest) for _, folder, manifest in sorted(copies, reverse=True)]

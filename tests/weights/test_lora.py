@@ -76,10 +76,21 @@ def test_the_key_names_of_old_transformers(adapter, expected):
     assert ours(adapter, PROMPTS) == expected
 
 
-def test_an_adapter_beside_weights_is_merged_into_those(adapter, expected, miniature):
-    shutil.copytree(miniature, adapter, dirs_exist_ok=True)
-    family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path="/on/another/machine")
-    assert ours(adapter, PROMPTS) == expected
+@pytest.mark.parametrize("merged", [True, False])
+def test_weights_beside_an_adapter_are_refused_and_each_way_out_gives_pefts_tokens(tmp_path, merged):
+    both, apart = tmp_path / "both", tmp_path / "apart"
+    tuned = family.adapter(family.TINY, apart).merge_and_unload()
+    (tuned if merged else family.reference(family.TINY)).save_pretrained(both)
+    shutil.copytree(apart, both, dirs_exist_ok=True)
+    with_base(str(both))(apart)
+    for model in (both, apart):
+        with pytest.raises(SetupError, match=r"holds both.*If it is, remove adapter_config.*If it is not, move"):
+            engine_for(model)
+
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        (both / name).unlink()
+    prompts = [[1, 3, 50, 60, 4]]
+    assert ours(both if merged else apart, prompts) == theirs(tuned, prompts) != ours(family.TINY, prompts)
 
 
 def test_a_trainers_copy_of_the_config_does_not_pass_for_the_model(adapter, expected):

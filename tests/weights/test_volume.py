@@ -120,18 +120,26 @@ def test_a_copy_that_left_its_adapter_out_does_not_stand_in(hub, replica, volume
         replica()
 
 
-@pytest.mark.slow
-def test_an_adapter_is_the_same_from_a_folder_from_the_hub_and_beside_weights_and_with_the_hub_down(
+def test_weights_beside_an_adapter_are_refused_unread_and_an_older_commits_copy_does_not_stand_in(
     hub, replica, adapter
 ):
+    replica()
+    hub.publish("acme/tiny", files(TINY, adapter))
+    hub.requests.clear()
+    with pytest.raises(SetupError, match="acme/tiny holds both"):
+        replica()
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.slow
+def test_an_adapter_is_the_same_from_a_folder_and_from_the_hub_and_with_the_hub_down(hub, replica, adapter):
     hub.publish("acme/tuned", files(adapter) | {"config.json": (TINY / "config.json").read_bytes()})
-    hub.publish("acme/both", files(TINY, adapter))
-    names = [str(adapter), "acme/tuned", "acme/both"]
+    names = [str(adapter), "acme/tuned"]
     tuned = replica(model=str(adapter), prepared_dir=None)
     assert tuned != replica()
-    assert [replica(model=name) for name in names] == [tuned] * 3
+    assert [replica(model=name) for name in names] == [tuned] * 2
     hub.fault = FAULTS["an outage"]
-    assert [replica(model=name) for name in names] == [tuned] * 3
+    assert [replica(model=name) for name in names] == [tuned] * 2
 
 
 def test_an_adapter_is_judged_with_no_weights_and_its_base_gets_the_token_and_its_own_revision(hub, adapter):
