@@ -4,8 +4,7 @@ import logging
 import os
 import re
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
@@ -24,6 +23,8 @@ SYSTEM_PROMPT = "SYSTEM_PROMPT.txt"
 SMALL_FILES = [*CONFIG_FILES, SYSTEM_PROMPT]
 # Not *.safetensors: Mistral's repositories hold the same weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = "model*.safetensors"
+OTHER_FORMATS = {"*.gguf": "GGUF, llama.cpp's format", "consolidated*.safetensors": "Mistral's own layout"}
+_NAME_ANOTHER = f"Name the same model in transformers' layout, with config.json and {WEIGHT_FILES}."
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ def find_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     checkpoint = _locate(model)
     if _has_adapter(checkpoint):
         base = _find_base(checkpoint, model.token)
-        _require_config(base)
         files = [*portable_files(base.folder), *portable_files(checkpoint.folder)]
         folder = combined_folder(base.folder, checkpoint.folder, files)
         checkpoint = replace(checkpoint, folder=folder, adapter=checkpoint.folder, base=base)
-    _require_config(checkpoint)
+    else:
+        _require_layout(checkpoint)
     if weights:
         fetch_weights(checkpoint, settings)
     return checkpoint
@@ -66,11 +67,17 @@ def fetch_weights(checkpoint: Checkpoint, settings: Settings) -> Path:
         model.download([ADAPTER_WEIGHTS if checkpoint.base else WEIGHT_FILES])
     if checkpoint.base:
         fetch_weights(checkpoint.base, settings)
-    elif not any(checkpoint.folder.glob(WEIGHT_FILES)):
-        raise SetupError(
-            f"model: {checkpoint.name} has no {WEIGHT_FILES} files; other weight formats are not supported"
-        )
+    else:
+        require_weights(checkpoint)
     return checkpoint.folder
+
+
+def require_weights(checkpoint: Checkpoint) -> None:
+    """By their names, so they need not be downloaded."""
+    if not _has_weights(checkpoint):
+        raise SetupError(
+            f"model: {checkpoint.name} has no {WEIGHT_FILES} files, and no other format is read. {_NAME_ANOTHER}"
+        )
 
 
 def local_folder(name: str) -> Path | None:
@@ -83,6 +90,7 @@ def local_folder(name: str) -> Path | None:
             return None
     except (OSError, RuntimeError) as error:  # such as too long a name, or the home of an unknown user
         raise SetupError(f"model: {name:.200} cannot be opened: {error!s:.200}") from None
+    _refuse_other_formats(name, {path.name})
     raise SetupError(f"model: there is no folder {name}")
 
 
@@ -132,7 +140,10 @@ def _locate(model: HubModel) -> Checkpoint:
     return Checkpoint(model.name, folder.name, folder)
 
 
-def _require_config(checkpoint: Checkpoint) -> None:
+def _require_layout(checkpoint: Checkpoint) -> None:
+    """A folder with no weights at all passes, since `check` and `plan` need none."""
+    if not _has_weights(checkpoint):
+        _refuse_other_formats(checkpoint.name, _file_names(checkpoint))
     if not (checkpoint.folder / "config.json").is_file():
         raise SetupError(
             f"model: {checkpoint.name} has no config.json, so it is not a model in transformers' layout, "
@@ -140,14 +151,23 @@ def _require_config(checkpoint: Checkpoint) -> None:
         )
 
 
+def _refuse_other_formats(model: str, files: set[str]) -> None:
+    for pattern, kind in OTHER_FORMATS.items():
+        if found := [name for name in files if PurePosixPath(name.lower()).match(pattern)]:
+            raise SetupError(
+                f"model: {model} has its weights only in {kind} ({min(found)}), which is not read. {_NAME_ANOTHER}"
+            )
+
+
 def _file_names(checkpoint: Checkpoint) -> set[str]:
     """Those that are yet to be downloaded too. Where the hub listed none, there is no folder."""
     published = published_files(checkpoint.name, checkpoint.revision) if checkpoint.revision else []
-    return {*published, *(path.name for path in checkpoint.folder.glob("*"))}
+    present = [*checkpoint.folder.glob("*"), *checkpoint.folder.glob("*/*.gguf")]  # often a folder for each precision
+    return {*published, *(path.relative_to(checkpoint.folder).as_posix() for path in present)}
 
 
 def _has_weights(checkpoint: Checkpoint) -> bool:
-    return any(fnmatch(name, WEIGHT_FILES) for name in _file_names(checkpoint))
+    return any("/" not in name and PurePosixPath(name).match(WEIGHT_FILES) for name in _file_names(checkpoint))
 
 
 def _has_adapter(checkpoint: Checkpoint) -> bool:
@@ -185,6 +205,7 @@ def _find_base(adapter: Checkpoint, token: str | None) -> Checkpoint:
         base = _locate(HubModel(name, config.revision or PINNED_REVISIONS.get(name), token))
         if _has_adapter(base):
             raise SetupError(f"model: {name} has an adapter too, so it cannot be a base; `prepare` it first")
+        _require_layout(base)
     except SetupError as error:
         kind = HubError if isinstance(error, HubError) else SetupError
         raise kind(f"{error}\n{adapter.name} is an adapter. {way_out}") from None

@@ -65,6 +65,8 @@ def world(tmp_path_factory, miniature):
             "acme/tuned-here": adapter_of(miniature),
             "acme/mute": model_with(LLAMA_70B, tokenizer=False),
             "acme/pickled": model_with(LLAMA_70B, weights="pytorch_model.bin"),
+            "acme/gguf": model_with(LLAMA_70B, weights="70b.gguf", tokenizer=False),
+            "acme/native": model_with(LLAMA_70B, weights="consolidated.safetensors", tokenizer=False),
         }
     return world
 
@@ -233,6 +235,8 @@ def test_what_cannot_work_is_refused_at_once(dry_run, accepted, refused, error):
         ("--model acme/misspelt", "the hub has no such model"),
         ("--model acme/70b --gpu A10", "the weights need 39.9 GiB"),
         pytest.param("--model acme/mute", "acme/mute is unfit for chat", marks=pytest.mark.slow),
+        ("--model acme/gguf", "only in GGUF"),
+        ("--model acme/native", "only in Mistral's own layout"),
         pytest.param("--model acme/pickled", "has no model*.safetensors files", marks=pytest.mark.slow),
         pytest.param("--model acme/other", "gpt2, is not supported", marks=pytest.mark.slow),
         pytest.param("--model acme/fp8 --gpu T4", NO_CLI, marks=pytest.mark.slow),

@@ -1,13 +1,12 @@
 """Mistakes that the platform would report only minutes into a build. The checks are those that loading makes."""
 
-from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from mistral_serve.entrypoints.inferless.deployment import GPUS, Deployment
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import DEFAULT_MODEL
 from mistral_serve.weights.cards import CARDS
-from mistral_serve.weights.checkpoint import WEIGHT_FILES, HubModel, find_checkpoint
+from mistral_serve.weights.checkpoint import HubModel, find_checkpoint, require_weights
 from mistral_serve.weights.config import ModelConfig, parse_config, servable_config
 
 
@@ -31,7 +30,7 @@ def check_hub(deployment: Deployment) -> None:
     if _is_on_volume(deployment):
         return
     model = HubModel.of(deployment.settings)
-    files = _files_within_reach(deployment, model)
+    _require_access(deployment, model)
     checkpoint = find_checkpoint(deployment.settings, weights=False)
     weights = checkpoint.base or checkpoint
     if weights.revision is None:
@@ -40,16 +39,15 @@ def check_hub(deployment: Deployment) -> None:
             "Name a hub model as base_model_name_or_path in its adapter_config.json."
         )
     if weights.name != checkpoint.name:  # a public adapter may have a gated base
-        files = _files_within_reach(deployment, HubModel(weights.name, weights.revision, model.token))
+        _require_access(deployment, HubModel(weights.name, weights.revision, model.token))
 
     _require_room(deployment, servable_config(checkpoint.folder, deployment.settings))
     require_fit_for_chat(checkpoint.folder, checkpoint.name)
-    if not any(fnmatch(file, WEIGHT_FILES) for file in files):
-        raise SetupError(f"model: {weights.name} has no {WEIGHT_FILES} files; other weight formats are not supported")
+    require_weights(weights)
 
 
-def _files_within_reach(deployment: Deployment, model: HubModel) -> list[str]:
-    """The names of a hub model's files, if the container will be let in."""
+def _require_access(deployment: Deployment, model: HubModel) -> None:
+    """The hub must let the container in."""
     from huggingface_hub import HfApi
 
     hub = HfApi(token=model.token)
@@ -64,7 +62,6 @@ def _files_within_reach(deployment: Deployment, model: HubModel) -> list[str]:
             f"{model.name} needs a Hugging Face token, and yours is never sent. In the Inferless console, create a "
             "secret that holds it under the key HF_TOKEN, and pass that secret's name as --secret NAME."
         )
-    return [file.rfilename for file in info.siblings or ()]
 
 
 def _require_room(deployment: Deployment, config: ModelConfig) -> None:

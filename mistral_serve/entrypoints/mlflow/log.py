@@ -14,7 +14,7 @@ from mistral_serve.entrypoints.mlflow.names import check_model_name
 from mistral_serve.entrypoints.mlflow.telemetry import turn_off_telemetry
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import WEIGHTS, Settings
-from mistral_serve.weights.checkpoint import Checkpoint, find_checkpoint
+from mistral_serve.weights.checkpoint import Checkpoint, find_checkpoint, require_weights
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +116,8 @@ def _fit_checkpoint(settings: Settings, weights: bool) -> Checkpoint:
     for source in (checkpoint, checkpoint.base):
         if not weights and source and source.revision is None:
             raise SetupError(f"an endpoint cannot read the folder {source.name}; log its weights too, or name a hub id")
+    if not weights:  # so nothing here will read them
+        require_weights(checkpoint.base or checkpoint)
     return checkpoint
 
 
