@@ -6,9 +6,11 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from PIL import Image
+
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.chat.encoders.base import Encoder
-from mistral_serve.chat.encoders.files import NO_TEMPLATE, TEKKEN_FILE
+from mistral_serve.chat.encoders.files import NO_TEMPLATE, TEKKEN_FILE, follows_tekken
 from mistral_serve.chat.turns import Picture, Turn
 from mistral_serve.errors import InvalidRequest, SetupError
 from mistral_serve.small_files import find_template, read_optional_json
@@ -43,7 +45,8 @@ def require_fit_for_chat(folder: Path, name: str) -> None:
     examine(folder).require_fit(name)
 
 
-def examine(folder: Path) -> Report:
+def examine(folder: Path, *, pictures: bool = False) -> Report:
+    """Trying a picture takes seconds of imports, and a model that fails it still answers text. So a start does not."""
     template = find_template(folder)
     if not template and not (folder / TEKKEN_FILE).is_file():
         return Report([Finding(NO_TEMPLATE)])
@@ -51,12 +54,14 @@ def examine(folder: Path) -> Report:
     try:
         token_ids = encoder.encode(CONVERSATION, []).token_ids
         findings = [*_check_tokens(encoder, token_ids, folder)]
-        if encoder.tekken_version:
+        if follows_tekken(folder):
             findings += _check_tekken(encoder, template)
         else:
             findings += _check_template(cast("TemplateEncoder", encoder), token_ids)
     except InvalidRequest as error:
         return Report([Finding(f"On a plain conversation {error.cause}. Restore the template that it was tuned with.")])
+    if pictures and "vision_config" in read_optional_json(folder / "config.json"):
+        findings += _check_pictures(encoder, folder)
     prompt = b"".join(encoder.vocabulary.tokens[id_] for id_ in token_ids).decode(errors="replace")
     stop_tokens = tuple(_name(encoder, id_) for id_ in sorted(encoder.vocabulary.stop_ids))
     return Report(findings, prompt, tuple(token_ids), stop_tokens)
@@ -70,6 +75,25 @@ def _check_tokens(encoder: Encoder, token_ids: list[int], folder: Path) -> Itera
         yield Finding(
             f"The token {_name(encoder, beyond[0])} lies beyond the model's vocabulary of {size:,}. Use the tokenizer "
             "that belongs to these weights, or resize the embeddings and train the added tokens."
+        )
+
+
+def _check_pictures(encoder: Encoder, folder: Path) -> Iterator[Finding]:
+    image_format, effect = encoder.image_format, "so every picture fails"
+    if image_format is None:
+        if follows_tekken(folder):  # any other is of an architecture whose pictures we do not know
+            yield Finding(f"Its {TEKKEN_FILE} has no settings for images, {effect}. Restore the base model's.")
+        return
+    pictured = encoder.encode([Turn("user", [Picture("", ()), QUESTION.text])], [])
+    if pictured.token_ids.count(image_format.image_id) != 1:
+        token = _name(encoder, image_format.image_id)
+        yield Finding(f"The chat template does not write {token} once for each image, {effect}. Make it do so.")
+    try:
+        image_format.pixels(Image.new("RGB", (64, 48)), (64, 48))
+    except Exception as error:  # a processor does what its config says, and can raise anything
+        yield Finding(
+            f"Its image processor does not work ({error.__cause__ or error!r:.200}), {effect}. Restore the base "
+            "model's preprocessor_config.json and processor_config.json."
         )
 
 
@@ -96,11 +120,6 @@ def _check_template(encoder: "TemplateEncoder", token_ids: list[int]) -> Iterato
             "servers may fail on them; add a system branch to the template if the model was tuned with one.",
             unfit=False,
         )
-    if encoder.image_format:
-        pictured = encoder.encode([Turn("user", [Picture("", ()), QUESTION.text])], [])
-        if pictured.token_ids.count(encoder.image_format.image_id) != 1:
-            token = _name(encoder, encoder.image_format.image_id)
-            yield Finding(f"The chat template loses images. Make it write {token} once for each.", unfit=False)
 
     before, found, after = encoder.render([QUESTION, ANSWER], generation_prompt=False).partition(ANSWER.text)
     if found:
@@ -115,8 +134,7 @@ def _check_cue(encoder: "TemplateEncoder", before_answer: str) -> Iterator[Findi
     given, learned = "".join(prompt.split()), "".join(before_answer.split())
     if given == learned:
         return
-    has_cue = prompt != encoder.render([QUESTION], generation_prompt=False)
-    if not has_cue and learned.startswith(given):
+    if not encoder.has_cue and learned.startswith(given):
         cue = before_answer.removeprefix(prompt)[-80:]
         yield Finding(
             "The chat template has no generation prompt, so nothing tells the model that its turn has come. End the "
@@ -127,7 +145,7 @@ def _check_cue(encoder: "TemplateEncoder", before_answer: str) -> Iterator[Findi
             f"The chat template's generation prompt ends {prompt[-60:]!r}, but an assistant's text comes after "
             f"{before_answer[-60:]!r}. Make the add_generation_prompt branch write what opens an assistant turn.",
             # A reasoning model's template opens a block of thought in one of the two, on purpose.
-            unfit=not (has_cue and "<think>" in given + learned),
+            unfit=not (encoder.has_cue and "<think>" in given + learned),
         )
 
 

@@ -40,6 +40,7 @@ def find_thinking(encoder: Encoder, folder: Path) -> Thinking | None:
     """Models that do not reason have a SYSTEM_PROMPT.txt too, with blanks to fill in. Theirs is no default."""
     path = folder / SYSTEM_PROMPT_FILE
     prompt = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    prompt = prompt or encoder.default_system_prompt  # transformers does not save that file with a fine-tune
     ids = {encoder.vocabulary.bytes_of(token_id): token_id for token_id in encoder.vocabulary.control_ids}
     if BEGIN_TAG in prompt:
         return ThinkTags(Turn("system", [prompt]))

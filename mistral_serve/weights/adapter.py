@@ -83,7 +83,9 @@ def combined_folder(base: Path, adapter: Path, files: list[Path]) -> Path:
         linked.pop("chat_template.json", None)
     # Trainers save the base's template beside every adapter. Only another one means that it learned another format.
     if template.strip() != base_template.strip() and not (adapter / "tekken.json").is_file():
-        linked.pop("tekken.json", None)
+        tekken = linked.pop("tekken.json", None)
+        if tekken and "tokenizer.json" not in linked:  # under this name it gives the tokens, and not the format
+            linked["vocabulary-tekken.json"] = tekken
     for name, path in linked.items():
         if not (folder / name).exists():
             (folder / name).symlink_to(path)

@@ -7,10 +7,13 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from mistral_serve import LLM, Settings
+from mistral_serve.chat import Codec
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.errors import SetupError
-from tests.chat.support import assistant, encode, system, user
+from mistral_serve.errors import InvalidRequest, SetupError
+from tests.chat.support import assistant, encode, shown, system, user
+from tests.support import family, models
+from tests.support.pictures import image_part, noise
 
 TURNS = "{% for m in messages %}[INST]{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 CUE = "{% if add_generation_prompt %}[INST]assistant:{% endif %}"
@@ -119,6 +122,49 @@ def test_what_does_not_garble_our_answers_is_only_a_warning(check, variant, temp
 
     assert status == 0
     assert warning in output
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("preprocessor_config.json", '{"image_processor_type": "Unheard"}', "image processor does not work"),
+        ("chat_template.jinja", models.MISTRAL_TEMPLATE.replace("[IMG]", "[IMG][IMG]"), "[IMG] (id 7) once"),
+    ],
+    ids=["processor", "template"],
+)
+def test_a_model_on_which_every_picture_fails_does_not_pass_and_still_answers_text(
+    check, tmp_path, name, content, cause
+):
+    shutil.copytree(family.TINY, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text(content)
+
+    status, output = check(tmp_path)
+
+    assert (status, cause in output) == (1, True)
+    with LLM(Settings(model=str(tmp_path), device="cpu", kv_cache_tokens=256)) as llm:
+        assert llm.chat([user("Hi")], max_tokens=2).token_ids
+        with pytest.raises(InvalidRequest, match="image"):
+            llm.chat([user(image_part(noise(30, 30)))])
+
+
+def test_a_template_that_takes_only_text_still_shows_pictures(check, tmp_path):
+    shutil.copytree(family.TINY, tmp_path, dirs_exist_ok=True)
+    template = "{% for m in messages %}{{ m.content + '</s>' if m.role == 'assistant' else '[INST]' + m.content }}"
+    (tmp_path / "chat_template.jinja").write_text(template + "{% endfor %}")
+    codec = Codec(tmp_path, Settings())
+
+    prompt = encode(codec, user(image_part(noise(56, 28)), "[IMG]?"))
+
+    assert check(tmp_path)[0] == 0
+    assert (shown(codec, prompt.token_ids), prompt.images[0].positions) == ("[INST][IMG][IMG][IMG_END][IMG]?", [1, 2])
+
+
+def test_a_last_assistant_turn_is_continued_where_the_template_cannot_open_another(codecs):
+    def ending(codec):
+        return shown(codec, encode(codec, user("Hi"), assistant("Well")).token_ids).partition("Well")[2]
+
+    assert ending(codecs["sentencepiece"]) == ""
+    assert ending(codecs["transplant"]) == "<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_the_tokenizer_is_loaded_once_until_a_file_changes(variant):

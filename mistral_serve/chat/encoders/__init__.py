@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from mistral_serve.chat.encoders.base import Encoder
-from mistral_serve.chat.encoders.files import TEKKEN_FILE
+from mistral_serve.chat.encoders.files import follows_tekken
 
 
 def load_encoder(folder: Path) -> Encoder:
@@ -16,7 +16,7 @@ def load_encoder(folder: Path) -> Encoder:
 @lru_cache(maxsize=1)
 def _load_encoder(folder: Path, stamps: object) -> Encoder:
     # Each brings in a library that takes a second or more to import, and a checkpoint needs only one.
-    if (folder / TEKKEN_FILE).is_file():
+    if follows_tekken(folder):
         from mistral_serve.chat.encoders.tekken import TekkenEncoder
 
         return TekkenEncoder(folder)

@@ -20,6 +20,7 @@ class Encoder(Protocol):
     vocabulary: Vocabulary
     image_format: ImageFormat | None  # None if the model reads text only
     tekken_version: str | None  # such as "v7"; it decides the tool format
+    default_system_prompt: str  # what a chat template writes as Mistral's system turn where a conversation has none
     leading_space: bool  # whether a reply's first space belongs to the prompt's format and not to the answer
 
     def encode(self, turns: list[Turn], tools: list[dict[str, Any]], continuing: bool = False) -> Encoded:

@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
-from mistral_serve.small_files import read_optional_json
+from mistral_serve.small_files import find_template, read_optional_json
 
 TEKKEN_FILE = "tekken.json"
 NO_TEMPLATE = (
     "It has no chat template, so it is probably a base model, which continues text and cannot chat. Use its Instruct "
     "or Chat variant. If it was tuned for chat, save the template that it was tuned with as chat_template.jinja."
 )
+
+
+def follows_tekken(folder: Path) -> bool:
+    """Merging tools copy tekken.json along, also to a model that was tuned to another format, such as ChatML."""
+    return (folder / TEKKEN_FILE).is_file() and "[INST]" in (find_template(folder) or "[INST]")
 
 
 def find_stop_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:

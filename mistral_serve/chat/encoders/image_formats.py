@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mistral_serve.errors import InvalidRequest
+
 Size = tuple[int, int]  # width, height
 
 
@@ -51,7 +53,7 @@ class Pixtral(ImageFormat):
         return transform_image(image, self._stretched(size))
 
     def prepare(self) -> None:
-        """mistral-common is loaded already."""
+        import mistral_common.tokens.tokenizers.image  # noqa: F401
 
     def _stretched(self, size: Size) -> Size:
         """To whole cells."""
@@ -118,7 +120,11 @@ class _Processor:
             if self._loaded is None:
                 from transformers import AutoImageProcessor
 
-                self._loaded = AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
+                try:
+                    self._loaded = AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
+                except (OSError, ValueError) as error:
+                    cause = "the model's preprocessor_config.json is missing or damaged, so it cannot take an image"
+                    raise InvalidRequest("messages", cause) from error
             return self._loaded
 
     def __call__(self, image: Image.Image, **options: Any) -> np.ndarray:

@@ -26,6 +26,7 @@ from mistral_serve.tokens import Vocabulary
 
 
 class TekkenEncoder:
+    default_system_prompt = ""
     leading_space = False
 
     def __init__(self, folder: Path) -> None:

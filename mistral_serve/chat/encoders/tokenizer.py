@@ -5,17 +5,28 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
-from mistral_serve.chat.encoders.files import find_stop_ids
+from mistral_serve.chat.encoders.files import TEKKEN_FILE, find_stop_ids
 from mistral_serve.errors import SetupError
 from mistral_serve.tokens import Vocabulary
+
+_TEKKEN_CONTROL_TOKENS = 1000
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_PIECES = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
 
+    tekken = next(folder.glob(f"*{TEKKEN_FILE}"), None)
     try:
+        if tekken and not (folder / "tokenizer.json").is_file():
+            return convert_tekken_tokenizer(str(tekken), chat_template="")
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=True)
     except Exception as error:  # each format fails in its own way, and tokenizers raises a bare Exception
         raise SetupError(f"model: the tokenizer in {folder} cannot be loaded: {error!s:.300}") from error
@@ -32,7 +43,20 @@ class Tokenizer:
         self._backend = backend = pretrained.backend_tokenizer
         added = backend.get_added_tokens_decoder()
         stops = find_stop_ids(folder, pretrained.eos_token_id)
-        control_ids = frozenset(id_ for id_, token in added.items() if token.special or id_ in stops)
+        # SentencePiece writes a space as ▁, and puts one before the text.
+        decoder_as_json = backend.decoder.__getstate__() if backend.decoder else b""
+        self.sentencepiece = b"ByteLevel" not in decoder_as_json
+        self.is_tekken = not self.sentencepiece and self.token_id("[TOOL_CALLS]") == 9
+        if self.is_tekken:
+            # Mistral published tokenizer.json with another model's way to split words, and fine-tunes inherit it.
+            # transformers mends that only where its own version 4 saved the config.
+            split = pre_tokenizers.Split(Regex(_TEKKEN_PIECES), "isolated")
+            to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_letters])
+        # Some fine-tunes unmark [TOOL_CALLS] or [THINK], so that other servers' parsers get to see them.
+        reserved = range(_TEKKEN_CONTROL_TOKENS if self.is_tekken else 0)
+        mistrals = {id_ for id_, token in added.items() if id_ in reserved and token.content.startswith("[")}
+        control_ids = frozenset(id_ for id_, token in added.items() if token.special or id_ in stops or id_ in mistrals)
         # Some checkpoints forget to mark their template's tokens as special.
         in_template = {
             id_ for id_, token in added.items() if token.content.strip() and token.content.strip() in template
@@ -52,9 +76,6 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
 
-        # SentencePiece writes a space as ▁, and puts one before the text.
-        decoder_as_json = backend.decoder.__getstate__() if backend.decoder else b""
-        self.sentencepiece = b"ByteLevel" not in decoder_as_json
         pieces = {id_: piece for piece, id_ in backend.get_vocab(with_added_tokens=False).items()}
         to_bytes = _sentencepiece_bytes if self.sentencepiece else _byte_level_bytes
         tokens = [

@@ -12,7 +12,7 @@ def add_parser(commands: Any) -> None:
         "check",
         help="find out why a chat model talks nonsense",
         description="Print the exact prompt for a sample conversation, and exit 1 if the model's chat template or stop "
-        "tokens are unfit for chat. It reads the tokenizer and the config only: no weights, no GPU.",
+        "tokens are unfit for chat, or if every picture would fail. It reads only small files: no weights, no GPU.",
     )
     add_settings(parser, SOURCE)
     parser.set_defaults(run=run)
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from mistral_serve.weights.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(read_settings(args), weights=False)
-    report = examine(checkpoint.folder)
+    report = examine(checkpoint.folder, pictures=True)
     if checkpoint.base:
         print(f"This is a LoRA adapter, to be merged into the weights of {checkpoint.base.name}.\n")
     if report.token_ids:
