@@ -1,7 +1,7 @@
 """Compiling and caching the C library."""
 
-import ctypes
-import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -40,13 +40,27 @@ def test_the_same_flags_on_another_cpu_get_their_own_build(sources, tmp_path, mo
         assert build.load_library().answer() == feature
 
 
-def test_a_damaged_build_is_made_again(sources, tmp_path, monkeypatch):
-    build.load_library()
-    other = shutil.copytree(sources, tmp_path / "other" / "mistral-serve" / "kernels")  # a path that was never loaded
-    next(other.iterdir()).write_bytes(b"")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    assert build.load_library().answer() == 1
-    assert ctypes.CDLL(next(other.iterdir())).answer() == 1
+# By its path, since the package would import torch.
+START = """
+import pathlib, runpy, sys
+load_library = runpy.run_path(sys.argv[1])["load_library"]
+load_library.__globals__["SOURCES"] = [pathlib.Path(sys.argv[2])]
+print(load_library().answer())
+"""
+
+
+def test_a_damaged_build_is_made_again(sources):
+    def start():
+        return subprocess.check_output([sys.executable, "-c", START, build.__file__, build.SOURCES[0]], text=True)
+
+    start()
+    [library] = sources.iterdir()
+    whole = library.read_bytes()
+    cuts = [whole[:length] for length in (0, 40, 1000, 4096, len(whole) // 2, len(whole) - 1)]
+    for damaged in [*cuts, whole[:4096].ljust(len(whole), b"\0")]:
+        library.write_bytes(damaged)
+        assert start() == "1\n"
+        assert len(library.read_bytes()) == len(whole)
 
 
 @pytest.mark.parametrize("home", ["open to all", "not a folder"])

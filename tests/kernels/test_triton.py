@@ -1,13 +1,31 @@
 """The Triton kernels' values and builds. Each is a new process, as Triton chooses its interpreter on import."""
 
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 
+from mistral_serve import Settings
+from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
+
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no Triton")
+
+FILL_THE_CACHE = """
+import os, subprocess, triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
+
+@triton.jit
+def store(pointer):
+    tl.store(pointer, 1.0)
+
+triton.compile(triton.compiler.ASTSource(store, {"pointer": "*fp32"}), target=GPUTarget("cuda", 80, 32))
+subprocess.run(["gcc", "-shared", "-x", "c", os.devnull, "-o", __file__ + ".so"], check=True)
+get_cache_manager("ab" * 32).put(open(__file__ + ".so", "rb").read(), "launcher.so")
+"""
 
 
 def run(script, home, *arguments, **environment):
@@ -34,3 +52,21 @@ def test_each_kernel_gives_its_twins_values_in_the_interpreter(tmp_path):
 )
 def test_all_that_the_24b_model_launches_compiles_and_was_checked_at_the_start(tmp_path, cases):
     run("compile", tmp_path, *cases)
+
+
+def test_what_is_cut_off_in_tritons_cache_is_dropped_and_nothing_else(tmp_path, monkeypatch):
+    """Triton builds again whatever its cache lacks."""
+    (tmp_path / "fill.py").write_text(FILL_THE_CACHE)
+    monkeypatch.setattr(os, "environ", os.environ | {"TRITON_HOME": str(tmp_path), "TRITON_INTERPRET": "0"})
+    subprocess.run([sys.executable, tmp_path / "fill.py"], env=os.environ, check=True)
+    cache = tmp_path / ".triton" / "cache"
+    whole = shutil.copytree(cache, tmp_path / "whole")
+
+    for pattern in ("*/*.so", "*/*.cubin", "*/store.json"):
+        [path] = cache.glob(pattern)
+        content = path.read_bytes()
+        for length in (0, 40, len(content) // 2, len(content) - 1):
+            path.write_bytes(content[:length])
+            prepare_for_triton(Settings())
+            assert set(os.listdir(whole)) - set(os.listdir(cache)) == {path.parent.name}
+            shutil.copytree(whole, cache, dirs_exist_ok=True)

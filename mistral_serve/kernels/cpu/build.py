@@ -1,5 +1,6 @@
 """Compile the C kernels for the CPU at hand, once. No wheel could hold a build for each CPU."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -27,20 +28,24 @@ def load_library(target: tuple[str, ...] = NATIVE) -> ctypes.CDLL:
     key = hashlib.sha256(repr([command, macros, [source.read_bytes() for source in SOURCES]]).encode()).hexdigest()
 
     cache = _private_cache()
-    if cache and (cache / f"{key}.so").exists():
-        try:
+    with contextlib.suppress(OSError):
+        if cache and _is_whole(cache / f"{key}.so"):
             return ctypes.CDLL(str(cache / f"{key}.so"))
-        except OSError:
-            pass  # damaged, so it is built again
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         built = Path(scratch) / f"{key}.so"
         _run([*command, *(str(source) for source in SOURCES if source.suffix == ".c"), "-o", str(built), "-lm"])
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())  # the loader ignores what follows a library
         library = ctypes.CDLL(str(built))
         if cache:
-            with built.open("rb") as file:
-                os.fsync(file.fileno())  # a library that a power cut left half written would crash each later start
             built.replace(cache / built.name)
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a damaged library raises no error: it kills the process."""
+    content = library.read_bytes()
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _compiler() -> list[str]:
