@@ -22,6 +22,8 @@ class Settings(BaseSettings):
     """A hub id, a folder, or `demo` (a small model that can see, for machines with no GPU)."""
     revision: str | None = None
     """The hub revision. The default model has a pinned one; others default to `main`."""
+    base_revision: str | None = None
+    """The hub revision of a LoRA adapter's base, in place of the one that the adapter's config names."""
     hf_token: SecretStr | None = None
     """The Hugging Face token, where HF_TOKEN or a saved login does not give it."""
     quantization: Literal["nf4", "none"] = "nf4"
@@ -135,7 +137,7 @@ def _origin(text: str) -> str:
 
 
 # Which settings a command needs, so that it offers only those flags.
-SOURCE = ("model", "revision", "hf_token")
+SOURCE = ("model", "revision", "base_revision", "hf_token")
 WEIGHTS = (*SOURCE, "quantization", "dtype", "device")
 SERVER = (
     "api_key", "behind_gateway", "allowed_origins", "log_level", "log_format", "max_body_bytes", "max_body_values",
