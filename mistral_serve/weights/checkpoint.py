@@ -49,7 +49,7 @@ def find_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     model = HubModel.of(settings)
     checkpoint = _locate(model)
     if _has_adapter(checkpoint):
-        base = _find_base(checkpoint, model.token)
+        base = _find_base(checkpoint, settings.base_revision, model.token)
         files = [*portable_files(base.folder), *portable_files(checkpoint.folder)]
         folder = combined_folder(base.folder, checkpoint.folder, files)
         checkpoint = replace(checkpoint, folder=folder, adapter=checkpoint.folder, base=base)
@@ -192,7 +192,7 @@ def _has_adapter(checkpoint: Checkpoint) -> bool:
     return False
 
 
-def _find_base(adapter: Checkpoint, token: str | None) -> Checkpoint:
+def _find_base(adapter: Checkpoint, revision: str | None, token: str | None) -> Checkpoint:
     config = read_adapter_config(adapter.folder)
     way_out = f"Its base is the base_model_name_or_path in {adapter.folder / ADAPTER_CONFIG}."
     name = config.base_model_name_or_path
@@ -202,7 +202,7 @@ def _find_base(adapter: Checkpoint, token: str | None) -> Checkpoint:
     if adapter.revision is None and os.path.isdir(adapter.folder / name):
         name = os.path.normpath(adapter.folder / name)
     try:
-        base = _locate(HubModel(name, config.revision or PINNED_REVISIONS.get(name), token))
+        base = _locate(HubModel(name, revision or config.revision or PINNED_REVISIONS.get(name), token))
         if _has_adapter(base):
             raise SetupError(f"model: {name} has an adapter too, so it cannot be a base; `prepare` it first")
         _require_layout(base)

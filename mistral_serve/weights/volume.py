@@ -66,6 +66,7 @@ def _copies_of(model: HubModel, settings: Settings) -> list[tuple[Path, Manifest
             if (
                 (recipe.model, recipe.quantization, recipe.dtype) == wanted
                 and revision in (recipe.revision, manifest.asked_for or "main")
+                and (not settings.base_revision or (recipe.base or "").endswith(f"@{settings.base_revision}"))
                 and not (folder / ADAPTER_CONFIG).exists()  # such a copy was made without its adapter
             ):
                 copies.append(((folder / MANIFEST).stat().st_mtime_ns, folder, manifest))

@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,13 +11,14 @@ import yaml
 from packaging.requirements import Requirement
 
 from mistral_serve import LLM, Settings, SetupError, log_mlflow_model
-from mistral_serve.entrypoints.cli import main
+from mistral_serve.entrypoints.cli import build_parser, main
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.log import PACKAGE, pinned_requirements
 from mistral_serve.entrypoints.mlflow.names import check_model_name
 from mistral_serve.weights.checkpoint import DEMO_MODEL
 from tests.mlflow.support import GREEDY, ask, folder_of, loaded
 from tests.support import family
+from tests.weights.conftest import hub  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -71,6 +73,29 @@ def test_without_weights_only_the_hub_id_and_its_commit_are_stored(demo):
     settings = stored.read_settings(config, {})
     assert (settings.model, settings.revision) == (DEMO_MODEL, demo.name)
     assert not (folder / "artifacts").exists()
+
+
+def test_without_weights_an_adapter_keeps_the_base_that_it_was_logged_on(hub, tmp_path):  # noqa: F811
+    family.adapter(family.TINY, tmp_path / "tuned")
+    family.edit_json(tmp_path / "tuned" / "adapter_config.json", base_model_name_or_path="acme/base")
+    commit = hub.publish("acme/base", family.TINY)
+    hub.publish("acme/tuned", tmp_path / "tuned")
+    settings = Settings(model="acme/tuned", dtype="float32")
+
+    def answer():
+        with LLM(settings) as llm:
+            return llm.chat(ask("Hi"), **GREEDY).text
+
+    before, uri = answer(), log_mlflow_model(settings, weights=False, chat=True, entrypoint=True)
+    moved = shutil.copytree(family.TINY, tmp_path / "moved", ignore=shutil.ignore_patterns("model*"))
+    family.adapter(family.TINY, tmp_path / "other", seed=1).merge_and_unload().save_pretrained(moved)
+    hub.publish("acme/base", moved)
+
+    with loaded(uri) as model:
+        reply = model.predict({"messages": ask("Hi"), **GREEDY})
+        command = shlex.split(model.metadata.metadata["entrypoint"])
+    assert reply["choices"][0]["message"]["content"] == before != answer()
+    assert build_parser().parse_args(command[3:]).base_revision == commit
 
 
 def test_the_c_kernels_go_along_with_each_copy_of_the_code(chat_uri):

@@ -152,3 +152,12 @@ def test_an_adapter_is_judged_with_no_weights_and_its_base_gets_the_token_and_it
         find_checkpoint(Settings(**settings), weights=False)
     assert find_checkpoint(Settings(**settings, hf_token=TOKEN), weights=False).base.revision == commit
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+def test_a_copy_on_another_base_does_not_stand_in_for_a_pinned_one(hub, replica, adapter, volume):
+    first = hub.branches["acme/tiny", "main"]
+    hub.publish("acme/tiny", files(TINY) | {"README.md": b"moved"})
+    pinned = {"model": "acme/tuned", "revision": hub.publish("acme/tuned", adapter)}
+    replica(**pinned)
+    replica(**pinned, base_revision=first)
+    assert len(list(volume.glob("*/prepared.json"))) == 2

@@ -155,7 +155,7 @@ def _contents(
         # Databricks runs the command in the artifacts' folder, where `python -m` finds this second copy of the package.
         artifacts[PACKAGE.name] = str(PACKAGE)
         pinned = stored.pinned_settings(config, f"./{stored.WEIGHTS}" if weights else None)
-        flags = [f"--{name}={value}" for name, value in pinned.items()]
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in pinned.items()]
         about["entrypoint"] = shlex.join(
             ["python", "-m", PACKAGE.name, "serve", "--host=0.0.0.0", "--port=8080", "--behind-gateway", *flags]
         )

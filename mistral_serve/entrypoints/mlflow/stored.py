@@ -14,18 +14,23 @@ WEIGHTS = "weights"
 
 
 def describe(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
-    return {
+    config = {
         "format_version": FORMAT_VERSION,
         "model": checkpoint.name if checkpoint.revision else checkpoint.folder.name,
         "revision": checkpoint.revision,
         "quantization": settings.quantization,
         "dtype": settings.dtype,
     }
+    if checkpoint.base and checkpoint.base.revision:
+        config["base_revision"] = checkpoint.base.revision
+    return config
 
 
 def pinned_settings(config: Mapping[str, Any], weights: str | Path | None) -> dict[str, str]:
     """The settings that the logged model decides. The place where it is served decides the rest."""
     pinned = {"model": str(weights)} if weights else {"model": config["model"], "revision": config["revision"]}
+    if "base_revision" in config and not weights:
+        pinned["base_revision"] = config["base_revision"]
     pinned["quantization"] = config["quantization"]
     if config["dtype"] != "auto":
         pinned["dtype"] = config["dtype"]
