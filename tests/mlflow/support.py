@@ -94,9 +94,9 @@ def running(command, folder, python=sys.executable):
         process.wait()
 
 
-def scoring_server(uri, folder, python=sys.executable):
+def scoring_server(uri, folder, python=sys.executable, workers=1):
     command = [str(python), "-m", "mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "--timeout", "600"]
-    return running(command, folder, python)
+    return running([*command, "--workers", str(workers)], folder, python)
 
 
 def _healthy(client):

@@ -15,6 +15,7 @@ from tests.mlflow.workspace import SE, TOKEN, standing_in
 from tests.support import pictures
 
 FRANCE = ask("What is the capital of France?")
+ONE_WORKER = {"MLFLOW_MODELS_WORKERS": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def test_the_recipe_from_registering_to_querying(workspace, uri, miniature_llm, 
     assert "Building the container" in caplog.text
     assert workspace.entities["small"] == {
         "entity_name": "main.vision.small", "entity_version": "1", "workload_type": "GPU_MEDIUM",
-        "workload_size": "Small", "scale_to_zero_enabled": True,
+        "workload_size": "Small", "scale_to_zero_enabled": True, "environment_vars": ONE_WORKER,
     }  # fmt: skip
     printed, sql = run_printed_python(capsys)
     assert printed.strip()
@@ -87,7 +88,7 @@ def test_a_second_deploy_updates_the_endpoint(workspace, uri, exact, capsys):
     assert workspace.entities["twice"] == {
         "entity_name": "main.vision.small", "entity_version": "2", "workload_type": "GPU_LARGE_RTX",
         "workload_size": "Small", "scale_to_zero_enabled": False,
-        "environment_vars": {"HF_TOKEN": "{{secrets/hub/token}}", "A": "b=c"},
+        "environment_vars": ONE_WORKER | {"HF_TOKEN": "{{secrets/hub/token}}", "A": "b=c"},
     }  # fmt: skip
     printed, sql = run_printed_python(capsys)
     assert printed.strip()
@@ -131,6 +132,7 @@ def test_an_endpoint_keeps_the_settings_that_are_left_out(workspace, uri, old, f
 
     assert deploy(uri, "--endpoint", "tuned", *flags.split()) == 0
 
+    new = new | {"environment_vars": ONE_WORKER | new.get("environment_vars", {})}
     assert workspace.configs["tuned"] == {"served_entities": [OURS | new], "auto_capture_config": TABLES}
 
 

@@ -75,6 +75,7 @@ def test_without_weights_only_the_hub_id_and_its_commit_are_stored(demo):
     assert not (folder / "artifacts").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 def test_without_weights_an_adapter_keeps_the_base_that_it_was_logged_on(hub, tmp_path):  # noqa: F811
     family.adapter(family.TINY, tmp_path / "tuned")
     family.edit_json(tmp_path / "tuned" / "adapter_config.json", base_model_name_or_path="acme/base")

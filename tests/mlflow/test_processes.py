@@ -5,7 +5,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 from mlflow.models import Model
 
@@ -50,15 +52,40 @@ def predict_in_new_process(uri, folder, python=sys.executable):
     return texts
 
 
-def test_mlflows_server_answers_as_the_python_api_does(table_uri, miniature_llm, tmp_path):
-    with scoring_server(table_uri, tmp_path) as client:
+def workers():
+    """This test's, and whether each has loaded a model."""
+    found = [child for child in psutil.Process().children(recursive=True) if "spawn_main" in " ".join(child.cmdline())]
+    return {worker: any("libtorch" in region.path for region in worker.memory_maps()) for worker in found}
+
+
+def test_mlflows_server_answers_as_the_python_api_does_from_one_worker(table_uri, miniature_llm, tmp_path):
+    with scoring_server(table_uri, tmp_path, workers=2) as client:
         reply = client.post("/invocations", json=TABLE)
         refusal = client.post("/invocations", json=TABLE | {"params": {"top_p": 2}})
+        assert sorted(workers().values()) == [False, True]
 
     assert reply.json() == {"predictions": answers(miniature_llm)}
     assert refusal.status_code == 400
     assert "params.top_p" in refusal.text
     assert "Traceback" not in refusal.text
+
+
+@pytest.mark.slow
+def test_a_worker_that_stands_by_takes_over_and_ends_when_it_is_told_to(table_uri, miniature_llm, tmp_path, capfd):
+    with scoring_server(table_uri, tmp_path, workers=2) as client:
+        [serving] = [worker for worker, loaded in workers().items() if loaded]
+        serving.kill()
+        psutil.wait_procs([serving])
+        reply = client.post("/invocations", json=TABLE, headers={"Connection": "close"})
+        printed, deadline = "", time.monotonic() + 600
+        while (printed := printed + capfd.readouterr().err).count("stands by") < 2:  # the server starts another
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        [waiting] = [worker for worker, loaded in workers().items() if not loaded]
+        waiting.terminate()
+        waiting.wait(60)
+
+    assert reply.json() == {"predictions": answers(miniature_llm)}
 
 
 def test_the_entrypoint_is_opt_in_and_serves_from_the_artifacts_folder(table_uri, chat_uri, miniature_llm, tmp_path):

@@ -40,7 +40,8 @@ def successor(old: Entity, given: Entity, *, on_azure: bool) -> Entity:
         kept["name"] = old.get("name")
 
     changes = given.get("environment_vars", {})
-    variables = kept.get("environment_vars", {}) | changes
+    # Each of MLflow's workers would load the model, and one is enough: the requests of its threads share batches.
+    variables = {"MLFLOW_MODELS_WORKERS": "1"} | kept.get("environment_vars", {}) | changes
     variables = {name: value for name, value in variables.items() if changes.get(name) != ""}
     entity = kept | given | {"environment_vars": variables}
     if "workload_size" in entity:

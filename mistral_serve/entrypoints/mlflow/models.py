@@ -18,6 +18,7 @@ from mistral_serve.entrypoints.formats import chat_replies, chat_requests, table
 from mistral_serve.entrypoints.formats.chat_requests import ChatCompletionRequest
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.telemetry import turn_off_telemetry
+from mistral_serve.entrypoints.mlflow.workers import become_the_serving_worker
 from mistral_serve.errors import InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
 from mistral_serve.json_text import parse_json
@@ -30,6 +31,7 @@ Params = Mapping[str, Any] | None
 class _Model(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         turn_off_telemetry()
+        become_the_serving_worker()
         self.llm = LLM(stored.read_settings(context.model_config, context.artifacts))
         self.llm.model_name = context.model_config["model"]  # not the folder that MLflow unpacked it to
 
