@@ -1,10 +1,12 @@
 """Quantize a model once, into a folder that later starts load as it is."""
 
 import errno
+import filecmp
 import json
 import logging
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
@@ -63,6 +65,7 @@ def prepared_folder(source: Checkpoint, settings: Settings) -> Path:
             with one_writer(folder.parent, wait=False):
                 if folder.exists() and not is_whole(folder, recipe):
                     log.warning("%s is damaged, and is made again", folder)
+                    _save_edits(folder, source)
                     discard(folder)
                 if not is_whole(folder, recipe):
                     _make(folder, source, recipe, settings)
@@ -82,6 +85,17 @@ def volume_of(settings: Settings) -> Path:
 def dtype_on_volume(settings: Settings) -> str:
     """A volume's copy is made for the machine at hand."""
     return str(choose_dtype(settings, choose_device(settings))).removeprefix("torch.")
+
+
+def _save_edits(copy: Path, source: Checkpoint) -> None:
+    """People mend a copy's template or stop tokens by hand. Damage can look the same, so it is only set aside."""
+    names = [path.name for path in portable_files(copy) if path.name != "config.json"]
+    _, changed, added = filecmp.cmpfiles(copy, source.folder, names, shallow=False)
+    if edited := changed + added:
+        kept = tempfile.mkdtemp(prefix=f"{copy.name}-edits-", dir=copy.parent)
+        for name in edited:
+            shutil.copy(copy / name, kept)
+        log.warning("These files differed from the model's own, and are kept in %s: %s", kept, ", ".join(edited))
 
 
 def _is_done(folder: Path, recipe: Recipe) -> bool:

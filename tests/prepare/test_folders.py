@@ -164,6 +164,20 @@ def test_a_damaged_folder_is_refused_by_name_and_made_again_on_a_volume(settings
     assert list(volume.iterdir()) == [folder]
 
 
+def test_edits_to_a_damaged_folder_are_not_lost(settings, volume, caplog):
+    folder = prepared_folder(settings)
+    edits = {"chat_template.jinja": b"mine", "generation_config.json": b'{"eos_token_id": [2, 4]}'}
+    for name, edit in edits.items():
+        (folder / name).write_bytes(edit)
+    next(folder.glob("*.safetensors")).unlink()
+
+    assert prepared_folder(settings) == folder
+
+    [kept] = set(volume.iterdir()) - {folder}
+    assert content(kept) == edits
+    assert str(kept) in caplog.text
+
+
 def test_a_cut_source_is_named(settings, source, volume):
     weights = source / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
