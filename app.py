@@ -1,5 +1,8 @@
 """Mistral Small 3.1, text and images, in 4-bit on Inferless. The manual is docs/inferless.md.
 
+Inferless's CLI uploads the folder in which it runs, so run it in a clean copy:
+
+    mistral-serve deploy --copy-to ~/mistral-app && cd ~/mistral-app
     inferless remote-run app.py -c inferless-runtime-config.yaml --prompt "Hello"
     inferless deploy --gpu A100 --runtime inferless-runtime-config.yaml
 
