@@ -53,6 +53,11 @@ def mend_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def ends_in_string(start: bytes) -> bool:
+    """Whether the start of a JSON text breaks off inside a string."""
+    return b'"' in re.sub(rb'"(?:[^"\\]|\\.)*"', b"", start)
+
+
 def _why_not_json(text: str | bytes | bytearray, error: ValueError) -> str:
     if not text.strip():
         return "it is empty"

@@ -2,11 +2,13 @@
 
 import threading
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
+from mistral_serve.engine.boundaries import Boundaries, Merges
 from mistral_serve.engine.numbers import NumberLimit
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.tokens import Grammar, Vocabulary
@@ -20,6 +22,7 @@ class Constraint:
     matcher: LLMatcher
     shared: "Grammars"
     reply: list[int] = field(default_factory=list)
+    text: bytes = b""  # of the reply, from where its JSON may have begun
 
     def copy(self) -> "Constraint":
         # Deep, or the copies would share a lexer, with its lock and its limit on states.
@@ -27,11 +30,12 @@ class Constraint:
 
     def begin_with(self, token_ids: list[int]) -> bool:
         """Skip the start of a reply that the caller wrote. False if it does not fit."""
-        self.reply += token_ids
+        for token_id in token_ids:
+            self._note(token_id)
         return self.matcher.try_consume_tokens(token_ids) == len(token_ids)
 
     def advance(self, token_id: int) -> None:
-        self.reply.append(token_id)
+        self._note(token_id)
         self.matcher.consume_token(token_id)
         self.recover()
 
@@ -52,9 +56,21 @@ class Constraint:
         self.recover()
         return True
 
+    def _note(self, token_id: int) -> None:
+        vocabulary = self.shared.vocabulary
+        self.reply.append(token_id)
+        self.text = b"" if token_id in vocabulary.control_ids else self.text + vocabulary.bytes_of(token_id)
+        for opener in self.grammar.openers:  # the words before the JSON may have any quotes
+            self.text = self.text.rpartition(opener)[2]
 
-def forbidden_tokens(constraints: list[Constraint], size: int) -> np.ndarray:
-    """bool [constraints, size]: true for each token that may not come next. The rows are computed side by side."""
+
+class Masks(NamedTuple):
+    forbidden: np.ndarray  # bool [constraints, vocabulary]: true for each token that may not come next
+    merges: list[Merges]
+
+
+def next_masks(constraints: list[Constraint], size: int) -> Masks:
+    """The rows are computed side by side."""
     shared = constraints[0].shared
     allowed = allocate_token_bitmask(len(constraints), size)
     rows = list(range(len(constraints)))
@@ -62,40 +78,47 @@ def forbidden_tokens(constraints: list[Constraint], size: int) -> np.ndarray:
         fill_next_token_bitmask_par(shared.executor, [(constraints[row].matcher, row) for row in rows], allowed)
         rows = [row for row in rows if constraints[row].recover()]
     forbidden = np.unpackbits(~allowed.view(np.uint8), axis=1, count=size, bitorder="little").view(np.bool_)
-    _, numbers = shared.load_tables()
+    tables, merges = shared.load_tables(), []
     for constraint, row in zip(constraints, forbidden, strict=True):
-        numbers.forbid(row, constraint.reply, constraint.grammar.openers)
-    return forbidden
+        tables.numbers.forbid(row, constraint.text)
+        merges.append(tables.boundaries.mend(row, constraint.matcher, constraint.text))
+    return Masks(forbidden, merges)
+
+
+class _Tables(NamedTuple):
+    tokenizer: LLTokenizer
+    numbers: NumberLimit
+    boundaries: Boundaries
 
 
 class Grammars:
     """Compiles grammars for one model, in the caller's thread. `size` is the number of rows in the model's head."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self.size = size
-        self._tables: tuple[LLTokenizer, NumberLimit] | None = None
+        self._tables: _Tables | None = None
         self._lock = threading.Lock()
         self.executor = LLExecutor()  # llguidance's threads
 
-    def load_tables(self) -> tuple[LLTokenizer, NumberLimit]:
+    def load_tables(self) -> _Tables:
         """Plain text needs none. Unlike compiling, building them holds the GIL: half a second for Mistral."""
         with self._lock:
             if self._tables is None:
-                tokens = TokenizerWrapper(_Tokens(self._vocabulary, self.size))
-                tokenizer = LLTokenizer(tokens, eos_token=sorted(self._vocabulary.stop_ids))
-                self._tables = tokenizer, NumberLimit(self._vocabulary, self.size)
+                spelt = _Tokens(self.vocabulary, self.size)
+                tokenizer = LLTokenizer(TokenizerWrapper(spelt), eos_token=sorted(self.vocabulary.stop_ids))
+                self._tables = _Tables(tokenizer, NumberLimit(spelt.tokens), Boundaries(spelt.tokens))
             return self._tables
 
     def matcher(self, grammar: Grammar) -> LLMatcher:
-        tokenizer, _ = self.load_tables()
+        tokenizer = self.load_tables().tokenizer
         return LLMatcher(tokenizer, grammar.text, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
     def compile(self, grammar: Grammar) -> Constraint:
         constraint = Constraint(grammar, self.matcher(grammar), self)
         constraint.recover()
         # Some grammars fail only at their first mask, which should not be in the middle of a stream.
-        forbidden_tokens([constraint], self.size)
+        next_masks([constraint], self.size)
         return constraint
 
 

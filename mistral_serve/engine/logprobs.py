@@ -1,6 +1,5 @@
 """The log-probabilities that a request asks for: of its reply's tokens, among the allowed ones, or of its prompt."""
 
-import torch
 from torch import Tensor
 
 from mistral_serve.engine.sequence import Sequence, Token
@@ -10,8 +9,8 @@ ALLOWED_REPORTED = 32
 ROWS_AT_ONCE = 64  # of a prompt: 32 MiB in float32 at the real vocabulary
 
 
-def report(token_ids: list[int], logits: Tensor, scores: Tensor, sequences: list[Sequence]) -> list[Token]:
-    """The tokens that were drawn. `scores` are the logits as sampling saw them, with -inf where a grammar forbade."""
+def report(token_ids: list[int], logits: Tensor, among_allowed: Tensor, sequences: list[Sequence]) -> list[Token]:
+    """The tokens that were drawn. `among_allowed` are the logits as their grammars left them."""
     tokens = [Token(token_id) for token_id in token_ids]
     counts = {row: s.sampling.top_logprobs for row, s in enumerate(sequences) if s.sampling.top_logprobs is not None}
     if counts:
@@ -22,8 +21,7 @@ def report(token_ids: list[int], logits: Tensor, scores: Tensor, sequences: list
 
     rows = [row for row, sequence in enumerate(sequences) if sequence.sampling.reports_allowed]
     if rows:
-        index = upload(rows, logits.device)
-        allowed = logits.index_select(0, index).masked_fill(scores.index_select(0, index).isneginf(), -torch.inf)
+        allowed = among_allowed.index_select(0, upload(rows, logits.device))
         for row, token in zip(rows, _scored(allowed, [token_ids[row] for row in rows], ALLOWED_REPORTED), strict=True):
             tokens[row].allowed = token
     return tokens

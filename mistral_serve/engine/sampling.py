@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.engine.constraints import forbidden_tokens
+from mistral_serve.engine.constraints import Masks, next_masks
 from mistral_serve.engine.history import History
 from mistral_serve.engine.logprobs import report
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
@@ -28,8 +28,13 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
         if sequence.sampling.bias:
             token_ids, offsets = sequence.sampling.bias
             scores[row].index_add_(0, upload(token_ids, scores.device), upload(offsets, scores.device, np.float32))
-    constrained = [row for row, sequence in enumerate(sequences) if sequence.constraint]
-    _on_rows(constrained, _constrain, scores, sequences, out=scores)
+    constraints = {row: sequence.constraint for row, sequence in enumerate(sequences) if sequence.constraint}
+    among_allowed = logits
+    if constraints:
+        masks = next_masks(list(constraints.values()), scores.shape[1])
+        _constrain(scores, list(constraints), masks)
+        if any(sequence.sampling.reports_allowed for sequence in sequences):
+            among_allowed = _constrain(logits.to(torch.float32, copy=True), list(constraints), masks)
 
     chosen = scores.argmax(dim=1)
     # Sorting 131,072 scores is the dear part. Only top-p with no top-k needs it, so those rows are drawn apart.
@@ -38,7 +43,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
         rows = [row for row in range(len(sequences)) if cutoffs[row] == cutoff]
         _on_rows(rows, draw, scores, sequences, out=chosen)
 
-    return report(chosen.tolist(), logits, scores, sequences)  # the step's one wait for the device
+    return report(chosen.tolist(), logits, among_allowed, sequences)  # the step's one wait for the device
 
 
 def _cutoff(sampling: Sampling) -> Literal["greedy", "top_k", "top_p", "none"]:
@@ -76,10 +81,20 @@ def _penalize(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     return scores
 
 
-def _constrain(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    constraints = [sequence.constraint for sequence in sequences if sequence.constraint]
-    forbidden = forbidden_tokens(constraints, scores.shape[1])
-    return scores.masked_fill_(upload(forbidden, scores.device, np.bool_), -torch.inf)
+def _constrain(scores: Tensor, rows: list[int], masks: Masks) -> Tensor:
+    """In place. `masks` has one for each of `rows`."""
+    groups = [
+        row * scores.shape[1] + np.array([heir, *others])
+        for row, merges in zip(rows, masks.merges, strict=True)
+        for heir, others in merges.items()
+    ]
+    if groups:
+        width = max(map(len, groups))
+        index = upload([np.pad(group, (0, width - len(group)), constant_values=-1) for group in groups], scores.device)
+        merged = scores.view(-1)[index].masked_fill_(index < 0, -torch.inf).logsumexp(dim=1)
+        scores.view(-1).index_copy_(0, index[:, 0], merged)
+    index, forbidden = upload(rows, scores.device), upload(masks.forbidden, scores.device, np.bool_)
+    return scores.index_copy_(0, index, scores.index_select(0, index).masked_fill_(forbidden, -torch.inf))
 
 
 def _draw_from_all(scores: Tensor, sequences: list[Sequence]) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 
 from mistral_serve import Settings
 from mistral_serve.concurrency.blocking import wait_for
-from mistral_serve.engine.constraints import forbidden_tokens
+from mistral_serve.engine.constraints import next_masks
 from mistral_serve.media.pages import fetch_pages
 from mistral_serve.schemas import ChatRequest
 
@@ -56,7 +56,7 @@ def constraint_for(codec, grammars, chat):
 
 
 def allowed(codec, constraint):
-    return ~forbidden_tokens([constraint], len(codec.vocabulary.tokens) + 40)[0]
+    return ~next_masks([constraint], len(codec.vocabulary.tokens) + 40).forbidden[0]
 
 
 def accepts(codec, grammars, chat, *pieces):
