@@ -1,10 +1,9 @@
 """What a request says outside its messages' text, put into words that the model reads."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
-from mistral_serve.chat.grammar.walk import subschemas
+from mistral_serve.chat.grammar.outline import outline
 from mistral_serve.chat.thinking import Thinking
 from mistral_serve.chat.turns import Thought, Turn, TurnPart, to_turns, with_system_note
 from mistral_serve.errors import InvalidRequest
@@ -63,10 +62,8 @@ def _as_written(part: TurnPart, thinking: Thinking | None) -> TurnPart:
 
 
 def _schema_note(schema: dict[str, Any] | None, max_json_depth: int) -> str:
-    """The grammar alone conveys a schema's shape, but not what its descriptions say."""
+    """A model that met a schema only token by token would fill its first field without knowing of the rest."""
     if schema is None:
         return ""
     schema = parse_json(write_json(schema, "json_schema", max_json_depth), "json_schema")
-    if not any(node.get("description") for node in subschemas(schema, schema)):
-        return ""
-    return f"Answer with JSON that fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    return f"Answer with JSON of this type:\n{outline(schema)}"
