@@ -8,9 +8,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from mistral_serve import ChatRequest
-from mistral_serve.entrypoints.formats.flat_fields import FlatFields
 from mistral_serve.entrypoints.http.app import attach_model, create_loading_app
 from mistral_serve.entrypoints.http.server import Server
+from mistral_serve.protocols.flat_fields import FlatFields
 from tests.chat.support import call, tool
 from tests.http.helpers import CHAT, SHORT, http_client, metric, openai_client, refusal, served, user
 from tests.support import pictures

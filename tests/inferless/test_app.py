@@ -14,7 +14,7 @@ pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13
 
 from app import InferlessPythonModel, RequestObjects, ResponseObjects
 from mistral_serve import LLM, InvalidRequest, Settings, SetupError
-from mistral_serve.entrypoints.formats.flat_fields import FlatFields
+from mistral_serve.protocols.flat_fields import FlatFields
 from tests.inferless.world import ROOT
 from tests.support import documents, pictures, scripted
 

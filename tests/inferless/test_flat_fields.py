@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
-from mistral_serve.entrypoints.formats.flat_fields import FlatFields, read_request
 from mistral_serve.entrypoints.inferless import read_flags
+from mistral_serve.protocols.flat_fields import FlatFields, read_request
 
 SETTINGS = Settings()
 TURNS = [

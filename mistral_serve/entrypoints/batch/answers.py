@@ -10,11 +10,11 @@ from mistral_serve.concurrency.many import for_each, in_order
 from mistral_serve.concurrency.places import Places
 from mistral_serve.entrypoints.batch.local_files import LocalFiles
 from mistral_serve.entrypoints.batch.prompts import Question
-from mistral_serve.entrypoints.formats.chat_replies import completion
-from mistral_serve.entrypoints.formats.chat_requests import read_request
-from mistral_serve.entrypoints.formats.flags import FLAGS
 from mistral_serve.errors import EngineError, FieldPath, InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.json_text import parse_json
+from mistral_serve.protocols.chat_replies import completion
+from mistral_serve.protocols.chat_requests import read_request
+from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.schemas import ChatRequest, Reply
 from mistral_serve.settings import Settings
 

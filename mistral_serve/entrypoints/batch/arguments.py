@@ -15,8 +15,8 @@ from mistral_serve.entrypoints.batch.text_reader import TextTable
 from mistral_serve.entrypoints.batch.writers import write_csv, write_jsonl, write_parquet
 from mistral_serve.entrypoints.batch.xlsx_reader import XlsxTable
 from mistral_serve.entrypoints.batch.xlsx_writer import write_xlsx
-from mistral_serve.entrypoints.formats.flags import FLAGS
 from mistral_serve.errors import InvalidRequest, errors_renamed
+from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.settings import Settings
 

@@ -12,9 +12,9 @@ from mistral_serve.entrypoints.batch.jsonl_reader import JsonLinesTable
 from mistral_serve.entrypoints.batch.prompts import Question, system_turn
 from mistral_serve.entrypoints.batch.readers import Row, Table
 from mistral_serve.entrypoints.batch.writers import Result, write_lines
-from mistral_serve.entrypoints.formats.chat_requests import read_request
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json
+from mistral_serve.protocols.chat_requests import read_request
 from mistral_serve.settings import Settings
 
 ROUTE = "/v1/chat/completions"

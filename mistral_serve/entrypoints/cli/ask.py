@@ -11,8 +11,8 @@ from mistral_serve.entrypoints.cli.options import (
     read_request_options,
     read_settings,
 )
-from mistral_serve.entrypoints.formats.answer_bounds import whole_text
 from mistral_serve.errors import InvalidRequest, errors_renamed
+from mistral_serve.protocols.answer_bounds import whole_text
 from mistral_serve.settings import GENERATION
 
 

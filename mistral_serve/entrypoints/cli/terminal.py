@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from mistral_serve.entrypoints.formats.flags import FLAGS
 from mistral_serve.errors import InvalidRequest, errors_renamed
+from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.schemas import ChatRequest, Reply
 from mistral_serve.settings import Settings
 

@@ -8,7 +8,12 @@ from fastapi import APIRouter, Depends, Path, Response
 from fastapi.security import HTTPBearer
 
 from mistral_serve.concurrency.workers import TEXT_WORKERS
-from mistral_serve.entrypoints.formats import (
+from mistral_serve.entrypoints.http.caller import Caller, Stream, TheCaller, TheService
+from mistral_serve.entrypoints.http.refusals import ErrorBody
+from mistral_serve.entrypoints.http.responses import event_stream, json_response
+from mistral_serve.entrypoints.http.spec import takes
+from mistral_serve.errors import MistralServeError, errors_renamed
+from mistral_serve.protocols import (
     chat_replies,
     chat_requests,
     completions,
@@ -20,12 +25,7 @@ from mistral_serve.entrypoints.formats import (
     tensors,
     tokenize,
 )
-from mistral_serve.entrypoints.formats.chat_requests import ChatCompletionRequest
-from mistral_serve.entrypoints.http.caller import Caller, Stream, TheCaller, TheService
-from mistral_serve.entrypoints.http.refusals import ErrorBody
-from mistral_serve.entrypoints.http.responses import event_stream, json_response
-from mistral_serve.entrypoints.http.spec import takes
-from mistral_serve.errors import MistralServeError, errors_renamed
+from mistral_serve.protocols.chat_requests import ChatCompletionRequest
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.settings import Settings
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mistral_serve.entrypoints.formats.flat_fields import FlatFields
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.protocols.flat_fields import FlatFields
 from mistral_serve.schemas import validate
 
 SETTINGS = ("model", "revision", "hf_token")

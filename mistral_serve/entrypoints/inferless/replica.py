@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from mistral_serve.entrypoints.formats.flat_fields import FlatRequest, read_request
 from mistral_serve.errors import InvalidRequest, MistralServeError, SetupError
+from mistral_serve.protocols.flat_fields import FlatRequest, read_request
 from mistral_serve.schemas import Reply
 
 if TYPE_CHECKING:

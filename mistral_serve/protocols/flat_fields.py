@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict
 
-from mistral_serve.entrypoints.formats.answer_bounds import bounded, whole_text
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.json_text import check_depth, parse_json
+from mistral_serve.protocols.answer_bounds import bounded, whole_text
 from mistral_serve.schemas import (
     ChatRequest,
     Integer,

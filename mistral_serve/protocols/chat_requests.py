@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mistral_serve.entrypoints.formats.unsupported import THINKING_OFF, UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
+from mistral_serve.protocols.unsupported import THINKING_OFF, UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.schemas import ChatRequest, Count, Integer, Lenient, sent_as
 from mistral_serve.settings import Settings
 

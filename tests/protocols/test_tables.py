@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
-from mistral_serve.entrypoints.formats import tables
+from mistral_serve.protocols import tables
 from tests.mlflow.support import ask
 
 SETTINGS = Settings()

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from mistral_serve.entrypoints.formats import chat_requests
-from mistral_serve.entrypoints.formats.unsupported import UNSUPPORTED, refuse_unsupported, unsupported, without
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
+from mistral_serve.protocols import chat_requests
+from mistral_serve.protocols.unsupported import UNSUPPORTED, refuse_unsupported, unsupported, without
 from mistral_serve.schemas import ChatRequest, Count, Integer, Lenient, Options, Text, explained, validate
 from mistral_serve.settings import Settings
 

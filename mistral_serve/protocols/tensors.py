@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import NotRequired, TypedDict
 
-from mistral_serve.entrypoints.formats.flat_fields import FlatFields
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.protocols.flat_fields import FlatFields
 from mistral_serve.schemas import explained, sent_as, validate
 
 EXAMPLE = '{"name": "prompt", "shape": [1], "datatype": "BYTES", "data": ["Hi"]}'

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ConfigDict, Field
 from typing_extensions import TypedDict
 
-from mistral_serve.entrypoints.formats import chat_requests
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.protocols import chat_requests
 from mistral_serve.schemas import ChatRequest, Lenient, Text, TextRequest, validate
 from mistral_serve.settings import Settings
 
