@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from mistral_serve import LLM, Settings
-from mistral_serve.entrypoints.batch import Job, journal, run
+from mistral_serve.batch import Job, journal, run
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.entrypoints.inferless import deploy
 from mistral_serve.entrypoints.mlflow import stored

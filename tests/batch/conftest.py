@@ -1,6 +1,6 @@
 import pytest
 
-from mistral_serve.entrypoints.batch import Job, run_on
+from mistral_serve.batch import Job, run_on
 from tests.batch.files import OPTIONS
 
 

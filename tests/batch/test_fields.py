@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from mistral_serve import InvalidRequest
-from mistral_serve.entrypoints.batch.fields import MAX_NESTED, fields_of, whole
+from mistral_serve.batch.writers.fields import MAX_NESTED, fields_of, whole
 from tests.batch.files import an_object, read_csv, read_jsonl, write_jsonl, write_prompts
 
 ADDED = ["generated_text", "finish_reason", "error"]

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from mistral_serve import SetupError
-from mistral_serve.entrypoints.batch.cluster import plan_workers
+from mistral_serve.batch.cluster import plan_workers
 from tests.batch.commands import TOKENS, command, expected_answers, kill_with_children, started
 from tests.batch.files import (
     an_object,

@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from mistral_serve import InvalidRequest
-from mistral_serve.entrypoints.batch.csv_reader import CsvTable
-from mistral_serve.entrypoints.batch.headers import HEADER_WITHIN
-from mistral_serve.entrypoints.batch.text_reader import SAMPLE_BYTES
+from mistral_serve.batch.readers.csv import CsvTable
+from mistral_serve.batch.readers.headers import HEADER_WITHIN
+from mistral_serve.batch.readers.text import SAMPLE_BYTES
 from tests.batch.files import column, read_csv, read_jsonl, read_xlsx, values, write_jsonl, write_xlsx
 from tests.support import pictures
 

@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 import pytest
 
 from mistral_serve import InvalidRequest
-from mistral_serve.entrypoints.batch import Job, run
-from mistral_serve.entrypoints.batch.answers import Answerer
-from mistral_serve.entrypoints.batch.journal import Journal
+from mistral_serve.batch import Job, run
+from mistral_serve.batch.answers import Answerer
+from mistral_serve.batch.journal import Journal
 from tests.batch.files import OPTIONS, column, journaled_rows, write_jsonl, write_prompts
 from tests.support import pictures
 

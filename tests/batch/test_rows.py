@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from mistral_serve import LLM, EngineError, Settings
-from mistral_serve.entrypoints.batch import Job, run_on
-from mistral_serve.entrypoints.batch.answers import LOADERS, Answerer, Task, Work
-from mistral_serve.entrypoints.batch.prompts import Prompter
-from mistral_serve.entrypoints.batch.readers import Row
+from mistral_serve.batch import Job, run_on
+from mistral_serve.batch.answers import LOADERS, Answerer, Task, Work
+from mistral_serve.batch.prompts import Prompter
+from mistral_serve.batch.readers.table import Row
 from tests.batch.files import OPTIONS, column, read_jsonl, write_jsonl
 from tests.http.helpers import wait_until
 from tests.images.host import hosting

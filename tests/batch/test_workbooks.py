@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from openpyxl.utils.escape import unescape
 
-from mistral_serve.entrypoints.batch import xlsx_writer
+from mistral_serve.batch.writers import xlsx as xlsx_writer
 from tests.batch.files import an_object, read_xlsx, values, write_jsonl, write_prompts
 from tests.support import pictures
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mistral_serve import ChatRequest, Settings, SetupError
-from mistral_serve.entrypoints.batch.fingerprint import job_key
+from mistral_serve.batch.fingerprint import job_key
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.small_files import find_template
 from mistral_serve.weights import nf4

@@ -43,7 +43,7 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     terminal.quiet_libraries()
-    from mistral_serve.entrypoints import batch
+    from mistral_serve import batch
 
     if args.workers is not None and (args.workers < 1 or not args.ray):
         raise InvalidRequest("--workers", "it must be 1 or more, and goes with --ray")
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.ray:
             options.require_extra("ray")
-            from mistral_serve.entrypoints.batch.cluster import ray_engines
+            from mistral_serve.batch.cluster import ray_engines
 
             with redirect_stdout(sys.stderr):  # where Ray reports a worker's death
                 summary = batch.run(job, settings, partial(ray_engines, workers=args.workers))

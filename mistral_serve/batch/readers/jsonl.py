@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mistral_serve.entrypoints.batch.readers import Row
-from mistral_serve.entrypoints.batch.text_reader import CODE_FENCE, TextTable
+from mistral_serve.batch.readers.table import Row
+from mistral_serve.batch.readers.text import CODE_FENCE, TextTable
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import check_depth
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mistral_serve.entrypoints.batch.cells import as_text, cell, fold, is_blank
-from mistral_serve.entrypoints.batch.readers import Row
+from mistral_serve.batch.cells import as_text, cell, fold, is_blank
+from mistral_serve.batch.readers.table import Row
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json
 from mistral_serve.schemas import ChatRequest, Message, Part, last_user_turn

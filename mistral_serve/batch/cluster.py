@@ -16,7 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mistral_serve.entrypoints.batch.answers import AnswerAll, Answerer, OnAnswer, Task, Work
+from mistral_serve.batch.answers import AnswerAll, Answerer, OnAnswer, Task, Work
 from mistral_serve.errors import EngineError, MistralServeError, SetupError
 
 log = logging.getLogger(__name__)

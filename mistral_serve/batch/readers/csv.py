@@ -6,9 +6,9 @@ from collections.abc import Iterator, Set
 from itertools import islice
 from pathlib import Path
 
-from mistral_serve.entrypoints.batch.headers import HEADER_WITHIN, Record, column_names, find_header
-from mistral_serve.entrypoints.batch.readers import Row
-from mistral_serve.entrypoints.batch.text_reader import CODE_FENCE, TextTable
+from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header
+from mistral_serve.batch.readers.table import Row
+from mistral_serve.batch.readers.text import CODE_FENCE, TextTable
 from mistral_serve.errors import InvalidRequest
 
 log = logging.getLogger(__name__)

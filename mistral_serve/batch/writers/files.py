@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mistral_serve.entrypoints.batch.answers import Answer
-from mistral_serve.entrypoints.batch.cells import as_json, as_text
-from mistral_serve.entrypoints.batch.columns import AddedColumns, Cells
-from mistral_serve.entrypoints.batch.csv_reader import NO_SEPARATOR
-from mistral_serve.entrypoints.batch.readers import BATCH_ROWS, ParquetTable, Table
+from mistral_serve.batch.answers import Answer
+from mistral_serve.batch.cells import as_json, as_text
+from mistral_serve.batch.readers.csv import NO_SEPARATOR
+from mistral_serve.batch.readers.table import BATCH_ROWS, ParquetTable, Table
+from mistral_serve.batch.writers.columns import AddedColumns, Cells
 
 # A signed number as spreadsheets read it in one country or another: -3, +1.5e3, -1,234.5, -1.234,5, -5%.
 _NUMBER = re.compile(r"[+-]((\d+|\d{1,3}([.,\xa0\u202f]\d{3})+)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?", re.ASCII)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mistral_serve.entrypoints.batch.answers import Answer
-from mistral_serve.entrypoints.batch.cells import printable
+from mistral_serve.batch.answers import Answer
+from mistral_serve.batch.cells import printable
 
 ERRORS_SHOWN = 5
 

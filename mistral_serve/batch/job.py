@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from mistral_serve.entrypoints.batch import openai_batch
-from mistral_serve.entrypoints.batch.answers import Answer, AnswerAll, Answerer, Task, Work
-from mistral_serve.entrypoints.batch.arguments import WRITERS, Job, check_output, open_input, shared_request
-from mistral_serve.entrypoints.batch.columns import AddedColumns
-from mistral_serve.entrypoints.batch.fingerprint import job_key, row_key
-from mistral_serve.entrypoints.batch.journal import Entry, Journal
-from mistral_serve.entrypoints.batch.ledger import Ledger
-from mistral_serve.entrypoints.batch.local_files import LocalFiles
-from mistral_serve.entrypoints.batch.prompts import Prompter, Question
-from mistral_serve.entrypoints.batch.readers import Row, Table
-from mistral_serve.entrypoints.batch.summary import Summary
-from mistral_serve.entrypoints.batch.writers import Result
+from mistral_serve.batch import openai_batch
+from mistral_serve.batch.answers import Answer, AnswerAll, Answerer, Task, Work
+from mistral_serve.batch.arguments import WRITERS, Job, check_output, open_input, shared_request
+from mistral_serve.batch.fingerprint import job_key, row_key
+from mistral_serve.batch.journal import Entry, Journal
+from mistral_serve.batch.ledger import Ledger
+from mistral_serve.batch.local_files import LocalFiles
+from mistral_serve.batch.prompts import Prompter, Question
+from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.batch.summary import Summary
+from mistral_serve.batch.writers.columns import AddedColumns
+from mistral_serve.batch.writers.files import Result
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 

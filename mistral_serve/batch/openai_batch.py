@@ -5,13 +5,13 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from mistral_serve.entrypoints.batch.answers import Answer
-from mistral_serve.entrypoints.batch.arguments import Job
-from mistral_serve.entrypoints.batch.cells import as_json, as_text, cell, fold, is_blank
-from mistral_serve.entrypoints.batch.jsonl_reader import JsonLinesTable
-from mistral_serve.entrypoints.batch.prompts import Question, system_turn
-from mistral_serve.entrypoints.batch.readers import Row, Table
-from mistral_serve.entrypoints.batch.writers import Result, write_lines
+from mistral_serve.batch.answers import Answer
+from mistral_serve.batch.arguments import Job
+from mistral_serve.batch.cells import as_json, as_text, cell, fold, is_blank
+from mistral_serve.batch.prompts import Question, system_turn
+from mistral_serve.batch.readers.jsonl import JsonLinesTable
+from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.batch.writers.files import Result, write_lines
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.json_text import parse_json
 from mistral_serve.protocols.chat_requests import read_request

@@ -15,9 +15,9 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from mistral_serve.entrypoints.batch.cells import as_text, fold, is_blank
-from mistral_serve.entrypoints.batch.headers import HEADER_WITHIN, Record, column_names, find_header
-from mistral_serve.entrypoints.batch.readers import Row, Table
+from mistral_serve.batch.cells import as_text, fold, is_blank
+from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header
+from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.errors import InvalidRequest
 
 log = logging.getLogger(__name__)

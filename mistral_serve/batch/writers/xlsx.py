@@ -14,9 +14,9 @@ from pydantic import TypeAdapter, ValidationError
 from xlsxwriter.exceptions import FileCreateError
 from xlsxwriter.utility import xl_rowcol_to_cell
 
-from mistral_serve.entrypoints.batch.cells import as_text, is_nan
-from mistral_serve.entrypoints.batch.columns import Cells, Column
-from mistral_serve.entrypoints.batch.writers import Result
+from mistral_serve.batch.cells import as_text, is_nan
+from mistral_serve.batch.writers.columns import Cells, Column
+from mistral_serve.batch.writers.files import Result
 from mistral_serve.errors import InvalidRequest
 
 DOUBTFUL = 0.9  # a cell whose confidence is below this is marked

@@ -5,7 +5,7 @@ from collections.abc import Set
 from itertools import pairwise
 from typing import NamedTuple
 
-from mistral_serve.entrypoints.batch.cells import fold
+from mistral_serve.batch.cells import fold
 from mistral_serve.errors import InvalidRequest
 
 HEADER_WITHIN = 50  # rows from the top, not counting empty ones

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mistral_serve.entrypoints.batch.answers import Answer
-from mistral_serve.entrypoints.batch.cells import fold
-from mistral_serve.entrypoints.batch.fields import Field, Schema, fields_of, item_of, whole
+from mistral_serve.batch.answers import Answer
+from mistral_serve.batch.cells import fold
+from mistral_serve.batch.writers.fields import Field, Schema, fields_of, item_of, whole
 from mistral_serve.errors import FieldPath, InvalidRequest
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from filelock import lock_descriptor
 from pydantic import BaseModel, ValidationError
 
-from mistral_serve.entrypoints.batch.answers import Answer
+from mistral_serve.batch.answers import Answer
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.weights.files import sha256_of

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mistral_serve.batch.journal import journal_of
+from mistral_serve.batch.prompts import wanted_columns
+from mistral_serve.batch.readers.csv import CsvTable
+from mistral_serve.batch.readers.folder import Folder, FolderOfPages
+from mistral_serve.batch.readers.jsonl import JsonLinesTable
+from mistral_serve.batch.readers.table import ParquetTable, Table
+from mistral_serve.batch.readers.text import TextTable
+from mistral_serve.batch.readers.xlsx import XlsxTable
+from mistral_serve.batch.writers.files import write_csv, write_jsonl, write_parquet
+from mistral_serve.batch.writers.xlsx import write_xlsx
 from mistral_serve.chat.grammar.json_schema import check_schema
-from mistral_serve.entrypoints.batch.csv_reader import CsvTable
-from mistral_serve.entrypoints.batch.folder_reader import Folder, FolderOfPages
-from mistral_serve.entrypoints.batch.journal import journal_of
-from mistral_serve.entrypoints.batch.jsonl_reader import JsonLinesTable
-from mistral_serve.entrypoints.batch.prompts import wanted_columns
-from mistral_serve.entrypoints.batch.readers import ParquetTable, Table
-from mistral_serve.entrypoints.batch.text_reader import TextTable
-from mistral_serve.entrypoints.batch.writers import write_csv, write_jsonl, write_parquet
-from mistral_serve.entrypoints.batch.xlsx_reader import XlsxTable
-from mistral_serve.entrypoints.batch.xlsx_writer import write_xlsx
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.schemas import ChatRequest

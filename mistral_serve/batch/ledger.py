@@ -8,8 +8,8 @@ import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from mistral_serve.entrypoints.batch.answers import Answer, Task
-from mistral_serve.entrypoints.batch.journal import Entry
+from mistral_serve.batch.answers import Answer, Task
+from mistral_serve.batch.journal import Entry
 
 _TABLES = """
 CREATE TABLE saved (key, row, answer);  -- from the journal, and not yet claimed by a row

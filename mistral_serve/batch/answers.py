@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mistral_serve.batch.local_files import LocalFiles
+from mistral_serve.batch.prompts import Question
 from mistral_serve.concurrency.many import for_each, in_order
 from mistral_serve.concurrency.places import Places
-from mistral_serve.entrypoints.batch.local_files import LocalFiles
-from mistral_serve.entrypoints.batch.prompts import Question
 from mistral_serve.errors import EngineError, FieldPath, InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.json_text import parse_json
 from mistral_serve.protocols.chat_replies import completion

@@ -11,7 +11,7 @@ from typing import IO
 
 import charset_normalizer
 
-from mistral_serve.entrypoints.batch.readers import Table
+from mistral_serve.batch.readers.table import Table
 from mistral_serve.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
