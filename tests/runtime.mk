@@ -10,7 +10,7 @@ CLI := $(ENVS)/cli/pins-$(shell echo $(CLI_PINS) | cksum | cut -d' ' -f1)
 
 RUNTIME_TESTS := tests/inferless --ignore tests/inferless/test_deploy.py \
 	tests/engine/test_parity.py tests/kernels/test_triton.py tests/kernels/test_cpu_*.py tests/chat/test_prompts.py \
-	tests/images/test_heic.py
+	tests/documents/test_heic.py
 
 # The first of these that runs and is 3.10. A pyenv shim is on PATH even where it would refuse to run.
 PYTHON310 ?= $(shell \

@@ -13,8 +13,8 @@ from mistral_serve.batch.answers import LOADERS, Answerer, Task, Work
 from mistral_serve.batch.prompts import Prompter
 from mistral_serve.batch.readers.table import Row
 from tests.batch.files import OPTIONS, column, read_jsonl, write_jsonl
+from tests.documents.host import hosting
 from tests.http.helpers import wait_until
-from tests.images.host import hosting
 from tests.support import pictures
 from tests.support.sharing import variant
 

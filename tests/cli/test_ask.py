@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
+from mistral_serve.documents.data_urls import data_url
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.media.data_urls import data_url
-from tests.images.host import hosting
+from tests.documents.host import hosting
 from tests.support import documents, pictures, scripted
 from tests.support.sharing import engine_flags, lending
 

@@ -12,8 +12,8 @@ import openai
 import pytest
 
 from mistral_serve import ChatRequest, InvalidRequest
+from mistral_serve.documents.data_urls import data_url
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.media.data_urls import data_url
 from tests.http.helpers import openai_client
 from tests.support import pictures
 from tests.support.documents import strip_pdf

@@ -178,7 +178,7 @@ def test_nothing_is_written_through_a_link(tmp_path, link):
 
 def test_a_copy_that_was_cut_short_is_finished(copy):
     whole = contents(copy)
-    shutil.rmtree(copy / "mistral_serve/media")
+    shutil.rmtree(copy / "mistral_serve/documents")
     (copy / ".mistral-serve.sha256").unlink()
 
     assert main(["deploy", "--copy-to", str(copy)]) == 0

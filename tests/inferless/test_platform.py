@@ -11,7 +11,7 @@ import yaml
 
 pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
 
-from mistral_serve.media.data_urls import data_url
+from mistral_serve.documents.data_urls import data_url
 from mistral_serve.weights.checkpoint import DEMO_MODEL
 from schemas.generate import payload
 from tests.inferless.standin import ACCESS_TOKEN
@@ -126,7 +126,7 @@ def test_the_clis_own_commands_work_in_the_copy_and_send_nothing_else(world):
     assert {name.split("/")[0] for name in sent} == {
         *(".mistral-serve.sha256", "app.py", "inferless.yaml", RUNTIME_FILE, "mistral_serve")
     }
-    photo = data_url((ROOT / "tests/images/sideways.heic").read_bytes())
+    photo = data_url((ROOT / "tests/documents/sideways.heic").read_bytes())
     (answer,) = world.answers([payload(batched=True, prompt="What is this?", image_urls=photo, max_tokens=2)])
     assert answer["finish_reason"] == "length"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from mistral_serve.batch.cells import printable
 from mistral_serve.batch.local_files import LocalFiles
 from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.documents.kinds import SUFFIXES
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.media.kinds import SUFFIXES
 from mistral_serve.schemas import Part
 from mistral_serve.settings import Settings
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.images.host import hosting
+from tests.documents.host import hosting
 
 
 @pytest.fixture

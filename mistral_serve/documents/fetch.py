@@ -4,9 +4,9 @@ import asyncio
 
 from mistral_serve.concurrency.many import in_order
 from mistral_serve.concurrency.workers import TEXT_WORKERS
+from mistral_serve.documents.allowance import Allowance, Refused
+from mistral_serve.documents.data_urls import is_data_url, read_data_url
 from mistral_serve.errors import FieldPath, InvalidRequest, Where
-from mistral_serve.media.allowance import Allowance, Refused
-from mistral_serve.media.data_urls import is_data_url, read_data_url
 from mistral_serve.schemas import ChatRequest, Part
 from mistral_serve.settings import Settings
 
@@ -45,7 +45,7 @@ async def _fetch(url: str, field: Where, settings: Settings, allowance: Allowanc
     try:
         if is_data_url(url):
             return await _decode(url, settings, allowance)
-        from mistral_serve.media.download import download  # only now, to keep an HTTP client out of the cold start
+        from mistral_serve.documents.download import download  # only now, to keep an HTTP client out of the cold start
 
         # httpx's own timeouts are for each read, which a host that drips bytes never meets.
         return await asyncio.wait_for(download(url, settings, allowance), settings.image_fetch_seconds)

@@ -5,8 +5,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from mistral_serve.documents.data_urls import data_url
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.media.data_urls import data_url
 from mistral_serve.settings import Settings
 
 

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from mistral_serve.media import pdf_process, pdfs
-from mistral_serve.media.allowance import Refused
-from tests.images.reading import checked_pages, middle, read, refusal
+from mistral_serve.documents import pdf_process, pdfs
+from mistral_serve.documents.allowance import Refused
+from tests.documents.reading import checked_pages, middle, read, refusal
 from tests.support.documents import filled, greedy_pdf, pdf, slow_pdf, text_pdf
 
 RED_PAGE, ENDLESS = pdf(filled("1 0 0")), slow_pdf(100_000)
@@ -91,7 +91,7 @@ def test_no_file_of_the_working_folder_is_run(tmp_path, monkeypatch):
 SCRIPT = """
 import os, sys
 sys.path.insert(0, {root!r})  # as MLflow and Ray find the package
-from tests.images.reading import middle, read
+from tests.documents.reading import middle, read
 from tests.support.documents import filled, pdf
 
 print("start", flush=True)

@@ -13,8 +13,8 @@ import pypdfium2
 import pytest
 
 from mistral_serve import InvalidRequest
+from mistral_serve.documents.data_urls import data_url
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.media.data_urls import data_url
 from tests.http.helpers import INFER, http_client, inputs, openai_client, user
 from tests.support import documents, pictures
 from tests.support.server import serving

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mistral_serve.media import data_urls
+from mistral_serve.documents import data_urls
 from tests.support import pictures
 
 PNG = pictures.encoded(pictures.noise(20, 20))

@@ -10,9 +10,9 @@ import tracemalloc
 import pytest
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
-from mistral_serve.media import download, fetch
-from mistral_serve.media.data_urls import data_url
-from tests.images.host import hosting
+from mistral_serve.documents import download, fetch
+from mistral_serve.documents.data_urls import data_url
+from tests.documents.host import hosting
 
 BODY = bytes(range(256)) * 4
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.images.reading import read, refusal
+from tests.documents.reading import read, refusal
 
 # White, 64 x 128, with its upper left quarter red. It is stored on its side, as a phone stores a portrait photo.
 PHOTO = Path(__file__).with_name("sideways.heic").read_bytes()
