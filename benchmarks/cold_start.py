@@ -70,8 +70,8 @@ def main() -> None:
     from benchmarks import tenth
     from benchmarks.common import hardware_name, print_table
     from mistral_serve import Settings
-    from mistral_serve.weights.checkpoint import find_checkpoint
-    from mistral_serve.weights.prepare import prepare
+    from mistral_serve.checkpoint.locate import find_checkpoint
+    from mistral_serve.checkpoint.prepare import prepare
 
     settings = Settings(model=args.model or str(tenth.original()))
     original = find_checkpoint(settings, weights=True).folder

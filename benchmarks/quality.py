@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import Settings
-from mistral_serve.weights.checkpoint import find_checkpoint
+from mistral_serve.checkpoint.locate import find_checkpoint
 from tests.support import engines, models
 
 WINDOW = 512

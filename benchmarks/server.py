@@ -22,7 +22,7 @@ from typing import Any
 import httpx2
 
 from mistral_serve import LLM, Settings
-from mistral_serve.weights.checkpoint import find_checkpoint
+from mistral_serve.checkpoint.locate import find_checkpoint
 from tests.support.server import serving
 
 Conversation = list[dict[str, str]]

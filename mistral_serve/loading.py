@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from mistral_serve.chat import Codec
 from mistral_serve.chat.check import require_fit_for_chat
+from mistral_serve.checkpoint.config import servable_config
+from mistral_serve.checkpoint.files import reading_ahead
+from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, find_checkpoint
+from mistral_serve.checkpoint.manifest import check_prepared, likely_folder
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import Checkpoint, fetch_weights, find_checkpoint
-from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.files import reading_ahead
-from mistral_serve.weights.manifest import check_prepared, likely_folder
 
 if TYPE_CHECKING:
     from mistral_serve.engine.thread import EngineThread
@@ -19,8 +19,8 @@ def load(settings: Settings) -> tuple[str, Codec, "EngineThread"]:
     """The model's name, its codec and its engine."""
     with reading_ahead(likely_folder(settings)):
         # These import torch.
+        from mistral_serve.checkpoint.source import read_tensors
         from mistral_serve.engine.start import require_room, start_engine
-        from mistral_serve.weights.source import read_tensors
 
         _require_gpu_for_the_default_model(settings)
         # All that the small files can tell is judged before the weights are downloaded.
@@ -50,13 +50,13 @@ def _require_gpu_for_the_default_model(settings: Settings) -> None:
 def _find(settings: Settings) -> Checkpoint:
     if not settings.prepared_dir:
         return find_checkpoint(settings, weights=False)
-    from mistral_serve.weights.volume import copy_or_source
+    from mistral_serve.checkpoint.volume import copy_or_source
 
     return copy_or_source(settings)
 
 
 def _with_weights(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    from mistral_serve.weights.prepare import prepared_folder
+    from mistral_serve.checkpoint.prepare import prepared_folder
 
     folder = prepared_folder(checkpoint, settings) if settings.prepared_dir else fetch_weights(checkpoint, settings)
     return checkpoint if folder == checkpoint.folder else Checkpoint(checkpoint.name, None, folder)

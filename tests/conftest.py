@@ -58,7 +58,7 @@ def transplant():
 @pytest.fixture(scope="session")
 def demo():
     from mistral_serve import Settings
-    from mistral_serve.weights.checkpoint import find_checkpoint
+    from mistral_serve.checkpoint.locate import find_checkpoint
 
     return find_checkpoint(Settings(model="demo"), weights=True).folder
 

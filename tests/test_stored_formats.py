@@ -14,10 +14,10 @@ import pytest
 
 from mistral_serve import LLM, Settings
 from mistral_serve.batch import Job, journal, run
+from mistral_serve.checkpoint import manifest
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.entrypoints.inferless import deploy
 from mistral_serve.entrypoints.mlflow import stored
-from mistral_serve.weights import manifest
 from tests.batch.files import journaled_rows
 from tests.mlflow.support import loaded
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 from typing import Any
 
+from mistral_serve.checkpoint.hub import PINNED_REVISIONS
+from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint, folder_fingerprint
 from mistral_serve.schemas import ChatRequest, Message
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import Checkpoint, find_checkpoint, folder_fingerprint
-from mistral_serve.weights.hub import PINNED_REVISIONS
 
 
 def job_key(settings: Settings, request: ChatRequest) -> str:

@@ -11,9 +11,9 @@ from filelock import lock_descriptor
 from pydantic import BaseModel, ValidationError
 
 from mistral_serve.batch.answers import Answer
+from mistral_serve.checkpoint.files import sha256_of
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.schemas import ChatRequest
-from mistral_serve.weights.files import sha256_of
 
 FORMAT_VERSION = 1
 _HEADER = json.dumps({"format": "mistral-serve batch journal", "version": FORMAT_VERSION}).encode() + b"\n"

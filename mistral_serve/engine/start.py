@@ -8,6 +8,8 @@ from functools import partial
 import torch
 
 from mistral_serve import hardware
+from mistral_serve.checkpoint.budget import Budget, GiB, too_little_memory
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.engine.blocks import BlockPool
 from mistral_serve.engine.lookup import MAX_GUESSES
 from mistral_serve.engine.pictures import Pictures
@@ -22,11 +24,9 @@ from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.graphs import capture_graphs
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.tower import Tower
+from mistral_serve.model.weights import Weights
 from mistral_serve.paging import BLOCK_SIZE, blocks_for
 from mistral_serve.settings import Settings
-from mistral_serve.weights.budget import Budget, GiB, too_little_memory
-from mistral_serve.weights.config import ModelConfig
-from mistral_serve.weights.load import Weights
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.plain import Linear
-from mistral_serve.weights.load import Matrix
+from mistral_serve.model.weights import Matrix
 
 __all__ = ["JOBS", "Kernels", "Linear"]
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.kernels import Kernels
 from mistral_serve.settings import Settings
-from mistral_serve.weights.config import ModelConfig
 
 
 def choose_kernels(

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.weights.load import Matrix
+from mistral_serve.model.weights import Matrix
 
 Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from mistral_serve.kernels import Kernels, Linear
 from mistral_serve.model.batch import Batch
 from mistral_serve.model.rope import Rope
+from mistral_serve.model.weights import Weights
 from mistral_serve.paging import BLOCK_SIZE
-from mistral_serve.weights.load import Weights
 
 
 @dataclass

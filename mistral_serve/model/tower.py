@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mistral_serve.weights.load import Weights
+from mistral_serve.model.weights import Weights
 
 Encoding = Generator[None, None, Tensor]  # pauses after each layer, and returns the embeddings [tokens, width]
 

@@ -11,9 +11,9 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from mistral_serve import Settings
 from mistral_serve.chat import Codec
+from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.engine.constraints import Grammars
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.weights.checkpoint import find_checkpoint
 from tests.chat.support import accepts, call, calls_in, encode, read, request, shown, tool, user
 from tests.chat.test_prompts import TEXT, WEATHER, said, text
 from tests.support import family, models, scripted

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from mistral_serve import LLM, Settings, hardware, host
+from mistral_serve.checkpoint.budget import Budget
+from mistral_serve.checkpoint.capacity import Capacity, config_of
+from mistral_serve.checkpoint.cards import CARDS
+from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine import start
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.paging import BLOCK_SIZE
-from mistral_serve.weights.budget import Budget
-from mistral_serve.weights.capacity import Capacity, config_of
-from mistral_serve.weights.cards import CARDS
-from mistral_serve.weights.config import parse_config
 from tests.support import cards, engines, family, models
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plan.md").read_text(encoding="utf-8")

@@ -11,8 +11,8 @@ import yaml
 
 pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
 
+from mistral_serve.checkpoint.locate import DEMO_MODEL
 from mistral_serve.documents.data_urls import data_url
-from mistral_serve.weights.checkpoint import DEMO_MODEL
 from schemas.generate import payload
 from tests.inferless.standin import ACCESS_TOKEN
 from tests.inferless.world import ROOT, RUNTIME_FILE, World

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from mistral_serve import Settings
+from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels import Kernels, plain
 from mistral_serve.kernels.gpu import nf4_matmul, paged_attention
 from mistral_serve.kernels.gpu.add_norm import add_norm
@@ -22,9 +23,8 @@ from mistral_serve.kernels.gpu.swiglu import swiglu
 from mistral_serve.model.batch import POSITION, TABLE, Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
-from mistral_serve.weights import nf4
-from mistral_serve.weights.config import parse_config
-from mistral_serve.weights.load import Weights
+from mistral_serve.model.weights import Weights
+from mistral_serve.quant import nf4
 from tests.support import cards, family, models
 from tests.support.engines import RandomTensors, relative_error
 

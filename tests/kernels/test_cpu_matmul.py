@@ -12,7 +12,7 @@ from mistral_serve import hardware
 from mistral_serve.kernels.cpu import borrowed
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
-from mistral_serve.weights import nf4
+from mistral_serve.quant import nf4
 from tests.kernels.variants import TARGETS, noise, variant, worst_row
 
 CPU = torch.device("cpu")
@@ -117,6 +117,6 @@ def test_bitsandbytes_repacked_kernel_passes_its_check_where_it_can_run():
 
 @pytest.mark.skipif(not hardware.cpu_has_bfloat16(), reason="bitsandbytes gives its advice only with AVX512-BF16")
 def test_nobody_is_advised_to_install_a_kernel_that_ours_replaces():
-    program = "import mistral_serve.weights.nf4, bitsandbytes"
+    program = "import mistral_serve.quant.nf4, bitsandbytes"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "kernels" not in done.stderr

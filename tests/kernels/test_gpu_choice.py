@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from mistral_serve import Settings, hardware
+from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels import JOBS, Kernels
 from mistral_serve.kernels.gpu import choice, surroundings
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
-from mistral_serve.weights import nf4
-from mistral_serve.weights.config import parse_config
-from mistral_serve.weights.load import Weights
+from mistral_serve.model.weights import Weights
+from mistral_serve.quant import nf4
 from tests.support import cards, models
 from tests.support.engines import RandomTensors, all_logits, relative_error
 

@@ -11,14 +11,14 @@ import yaml
 from packaging.requirements import Requirement
 
 from mistral_serve import LLM, Settings, SetupError, log_mlflow_model
+from mistral_serve.checkpoint.locate import DEMO_MODEL
 from mistral_serve.entrypoints.cli import build_parser, main
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.log import PACKAGE, pinned_requirements
 from mistral_serve.entrypoints.mlflow.names import check_model_name
-from mistral_serve.weights.checkpoint import DEMO_MODEL
+from tests.checkpoint.conftest import hub  # noqa: F401
 from tests.mlflow.support import GREEDY, ask, folder_of, loaded
 from tests.support import family
-from tests.weights.conftest import hub  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("store")
 

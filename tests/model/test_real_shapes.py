@@ -5,15 +5,15 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from mistral_serve import Settings, hardware
+from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine.sampling import sample
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.kernels import Kernels
 from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
 from mistral_serve.model.decoder import Decoder
+from mistral_serve.model.weights import Weights
+from mistral_serve.quant import nf4
 from mistral_serve.tokens import Prompt
-from mistral_serve.weights import nf4
-from mistral_serve.weights.config import parse_config
-from mistral_serve.weights.load import Weights
 from tests.support import cards, family, models
 from tests.support.engines import RandomTensors
 from tests.support.modes import Capturable, CountLaunches, CountReads, tensors

@@ -15,12 +15,12 @@ import pytest
 from huggingface_hub import constants
 
 from mistral_serve import LLM, Settings, SetupError
+from mistral_serve.checkpoint import shards
+from mistral_serve.checkpoint.locate import find_checkpoint
+from mistral_serve.checkpoint.manifest import check_prepared
+from mistral_serve.checkpoint.prepare import prepare
+from mistral_serve.checkpoint.prepare import prepared_folder as folder_on_volume
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.weights import shards
-from mistral_serve.weights.checkpoint import find_checkpoint
-from mistral_serve.weights.manifest import check_prepared
-from mistral_serve.weights.prepare import prepare
-from mistral_serve.weights.prepare import prepared_folder as folder_on_volume
 
 
 @pytest.fixture
@@ -225,7 +225,8 @@ def test_a_volume_that_cannot_be_written_does_not_stop_a_start(settings, source,
 STALLING_REPLICA = """
 import sys
 from mistral_serve import Settings
-from mistral_serve.weights import checkpoint, prepare, shards
+from mistral_serve.checkpoint import prepare, shards
+from mistral_serve.checkpoint import locate as checkpoint
 
 save = shards.save_file
 shards.save_file = lambda *arguments, **options: (save(*arguments, **options), print(flush=True), sys.stdin.read())

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from mistral_serve import LLM, Settings
-from mistral_serve.weights.families import FAMILIES
-from mistral_serve.weights.nf4 import quantization_config
-from mistral_serve.weights.prepare import prepare
+from mistral_serve.checkpoint.families import FAMILIES
+from mistral_serve.checkpoint.prepare import prepare
+from mistral_serve.quant.nf4 import quantization_config
 from tests.support import pictures
 
 TYPES = ["mistral3", "idefics3", "mistral", "llama"]

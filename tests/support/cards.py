@@ -7,12 +7,12 @@ from unittest import mock
 import torch
 
 from mistral_serve import Settings, hardware
+from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels.gpu import race
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.model.decoder import Decoder
-from mistral_serve.weights import nf4
-from mistral_serve.weights.config import parse_config
-from mistral_serve.weights.load import Weights
+from mistral_serve.model.weights import Weights
+from mistral_serve.quant import nf4
 from tests.support import models
 from tests.support.engines import RandomTensors
 

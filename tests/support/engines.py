@@ -8,14 +8,14 @@ from concurrent.futures import Future
 import torch
 
 from mistral_serve import Settings
+from mistral_serve.checkpoint.config import servable_config
+from mistral_serve.checkpoint.locate import find_checkpoint
+from mistral_serve.checkpoint.source import read_tensors
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.engine.start import build_engine
 from mistral_serve.model.batch import Span
 from mistral_serve.paging import blocks_for
 from mistral_serve.tokens import Prompt
-from mistral_serve.weights.checkpoint import find_checkpoint
-from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.source import read_tensors
 
 EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "kv_cache_tokens": 2048}
 

@@ -55,7 +55,7 @@ def relative(name):
 def _build_relative(miniature, text, sees, quantization, folder):
     from safetensors.torch import save_file
 
-    from mistral_serve.weights.files import StoredTensors
+    from mistral_serve.checkpoint.files import StoredTensors
 
     left_out = ["model*", "config.json", "tekken.json", "tokenizer.json", *([] if sees else ["*processor_config.json"])]
     shutil.copytree(miniature, folder, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)

@@ -5,8 +5,8 @@ from unittest import mock
 
 from mistral_serve import LLM, Settings
 from mistral_serve.chat import Codec
+from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.settings import SERVER
-from mistral_serve.weights.checkpoint import find_checkpoint
 
 # The settings that the engine never reads. Any other must be the shared engine's own, or it would be dropped unseen.
 OUTSIDE_THE_ENGINE = {

@@ -20,7 +20,7 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mistral_serve.chat.check import examine
-    from mistral_serve.weights.checkpoint import find_checkpoint
+    from mistral_serve.checkpoint.locate import find_checkpoint
 
     checkpoint = find_checkpoint(read_settings(args), weights=False)
     report = examine(checkpoint.folder, pictures=True)

@@ -4,14 +4,14 @@ import argparse
 import re
 from typing import TYPE_CHECKING, Any
 
+from mistral_serve.checkpoint.cards import CARDS, OTHER_NAMES
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.errors import InvalidRequest, SetupError
 from mistral_serve.settings import WEIGHTS, Settings
-from mistral_serve.weights.cards import CARDS, OTHER_NAMES
-from mistral_serve.weights.config import ModelConfig
 
 if TYPE_CHECKING:
-    from mistral_serve.weights.capacity import Capacity
+    from mistral_serve.checkpoint.capacity import Capacity
 
 SIZING = ("kv_cache_tokens", "max_batch_size", "expand_weights")
 DEFAULT_TOKENS = 4096
@@ -38,7 +38,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mistral_serve.weights.capacity import Capacity, cards_that_fit, config_of  # imports torch
+    from mistral_serve.checkpoint.capacity import Capacity, cards_that_fit, config_of  # imports torch
 
     if args.tokens < 1:
         raise InvalidRequest("--tokens", "must be at least 1")
@@ -89,7 +89,7 @@ def _report(capacity: "Capacity", tokens: int) -> str:
 
 
 def _table(config: ModelConfig, settings: Settings, tokens: int) -> str:
-    from mistral_serve.weights.capacity import Capacity
+    from mistral_serve.checkpoint.capacity import Capacity
 
     rows = [["Card", "Free", "Weights", "Cache tokens", "Context", f"Callers of {tokens:,} tokens"]]
     for card, gib in CARDS.items():

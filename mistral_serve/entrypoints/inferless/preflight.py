@@ -2,16 +2,16 @@
 
 from pathlib import Path, PurePosixPath
 
+from mistral_serve.checkpoint.cards import CARDS
+from mistral_serve.checkpoint.config import ModelConfig, parse_config, servable_config
+from mistral_serve.checkpoint.locate import HubModel, find_checkpoint, require_weights
 from mistral_serve.entrypoints.inferless.deployment import GPUS, Deployment
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import DEFAULT_MODEL
-from mistral_serve.weights.cards import CARDS
-from mistral_serve.weights.checkpoint import HubModel, find_checkpoint, require_weights
-from mistral_serve.weights.config import ModelConfig, parse_config, servable_config
 
 
 def check_offline(deployment: Deployment) -> None:
-    from mistral_serve.weights.capacity import DEFAULT_MODEL_CONFIG
+    from mistral_serve.checkpoint.capacity import DEFAULT_MODEL_CONFIG
 
     model = deployment.settings.model
     if model == DEFAULT_MODEL:
@@ -65,7 +65,7 @@ def _require_access(deployment: Deployment, model: HubModel) -> None:
 
 
 def _require_room(deployment: Deployment, config: ModelConfig) -> None:
-    from mistral_serve.weights.capacity import Capacity, cards_that_fit
+    from mistral_serve.checkpoint.capacity import Capacity, cards_that_fit
 
     settings = deployment.settings
     if shortfall := Capacity.of_card(CARDS[deployment.gpu], config, settings).shortfall:

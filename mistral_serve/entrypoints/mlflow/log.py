@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint, require_weights
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.names import check_model_name
 from mistral_serve.entrypoints.mlflow.telemetry import turn_off_telemetry
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import WEIGHTS, Settings
-from mistral_serve.weights.checkpoint import Checkpoint, find_checkpoint, require_weights
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def _registration(name: str, entrypoint: bool) -> dict[str, Any]:
 def _fit_checkpoint(settings: Settings, weights: bool) -> Checkpoint:
     """All that loading will judge from the small files, so that a broken model never reaches an endpoint."""
     from mistral_serve.chat.check import require_fit_for_chat
-    from mistral_serve.weights.config import servable_config
+    from mistral_serve.checkpoint.config import servable_config
 
     checkpoint = find_checkpoint(settings, weights=False)
     require_fit_for_chat(checkpoint.folder, checkpoint.name)
@@ -140,8 +140,8 @@ def _log(checkpoint: Checkpoint, settings: Settings, chat: bool, weights: bool, 
 def _contents(
     checkpoint: Checkpoint, settings: Settings, scratch: Path, chat: bool, weights: bool, entrypoint: bool
 ) -> dict[str, Any]:
+    from mistral_serve.checkpoint.prepare import prepare
     from mistral_serve.entrypoints.mlflow.models import ChatModel, TableModel
-    from mistral_serve.weights.prepare import prepare
 
     model = ChatModel if chat else TableModel
     config = stored.describe(checkpoint, settings)

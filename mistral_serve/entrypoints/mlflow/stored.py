@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mistral_serve.checkpoint.locate import Checkpoint
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import Checkpoint
 
 # The format is the keys below, the artifact's name, and the two classes in `models` that a logged model imports.
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ import torch
 from mistral_serve import hardware
 from mistral_serve.kernels import Linear, plain
 from mistral_serve.kernels.check import require_close
-from mistral_serve.weights.nf4 import Matrix4bit, repacked_for_cpu
+from mistral_serve.quant.nf4 import Matrix4bit, repacked_for_cpu
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mistral_serve import hardware
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.kernels import JOBS, Kernels, Linear
 from mistral_serve.kernels.check import require_close
 from mistral_serve.kernels.cpu import borrowed
@@ -15,9 +16,8 @@ from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
 from mistral_serve.kernels.cpu.operations import Operations
 from mistral_serve.kernels.probes import Probes
+from mistral_serve.model.weights import Matrix
 from mistral_serve.settings import Settings
-from mistral_serve.weights.config import ModelConfig
-from mistral_serve.weights.load import Matrix
 
 log = logging.getLogger(__name__)
 

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from mistral_serve import hardware
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.kernels import JOBS, Kernels, Linear, plain
 from mistral_serve.kernels.gpu.guard import guarded
 from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, Heat, Matmul, Shape, choose_matmuls
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.kernels.probes import Probes
+from mistral_serve.model.weights import Matrix
+from mistral_serve.quant.nf4 import BLOCK, Matrix4bit
 from mistral_serve.settings import Settings
-from mistral_serve.weights.config import ModelConfig
-from mistral_serve.weights.load import Matrix
-from mistral_serve.weights.nf4 import BLOCK, Matrix4bit
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mistral_serve.kernels import Linear
 from mistral_serve.kernels.gpu.race import Race
-from mistral_serve.weights import nf4
-from mistral_serve.weights.nf4 import Matrix4bit
+from mistral_serve.quant import nf4
+from mistral_serve.quant.nf4 import Matrix4bit
 
 BITSANDBYTES, EXPANDED = "bitsandbytes", "expanded"
 # The top of each range of rows. Beyond the last lie prompts, for which expanding and cuBLAS is the best there is.

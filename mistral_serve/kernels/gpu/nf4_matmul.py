@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mistral_serve.weights import nf4
-from mistral_serve.weights.nf4 import Matrix4bit
+from mistral_serve.quant import nf4
+from mistral_serve.quant.nf4 import Matrix4bit
 
 MAX_ROWS = 64
 DTYPES = (torch.bfloat16, torch.float16)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from mistral_serve import LLM, Settings, SetupError, host
-from mistral_serve.weights.budget import Budget, GiB
-from mistral_serve.weights.config import parse_config
+from mistral_serve.checkpoint.budget import Budget, GiB
+from mistral_serve.checkpoint.config import parse_config
 from tests.support import models
 from tests.support.engines import RandomTensors
 

@@ -7,11 +7,11 @@ import pytest
 from huggingface_hub import constants
 
 from mistral_serve import LLM, Settings, SetupError
-from mistral_serve.weights.adapter import ADAPTER_CONFIG
-from mistral_serve.weights.checkpoint import find_checkpoint
+from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG
+from mistral_serve.checkpoint.locate import find_checkpoint
+from tests.checkpoint.hub import FAULTS, TOKEN
 from tests.support import family, pictures
 from tests.support.family import TINY
-from tests.weights.hub import FAULTS, TOKEN
 
 QUESTION = [{"role": "user", "content": [pictures.image_part(pictures.noise(40, 30)), "Hi"]}]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from mistral_serve.checkpoint.hub import HubModel
+from mistral_serve.checkpoint.locate import MANIFEST, Checkpoint, folder_fingerprint
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import MANIFEST, Checkpoint, folder_fingerprint
-from mistral_serve.weights.hub import HubModel
 
 FORMAT_VERSION = 1
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from mistral_serve.checkpoint.files import Tensors
 from mistral_serve.errors import SetupError
-from mistral_serve.weights.files import Tensors
 
 # After a weight's key, in transformers' spelling and in vLLM's. The weight is multiplied by either.
 SCALES = ("_scale_inv", "_scale")

@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
+from mistral_serve.checkpoint.families import DECODER_TYPES, FAMILIES
 from mistral_serve.errors import SetupError, first_mistake
 from mistral_serve.settings import Settings
-from mistral_serve.weights.families import DECODER_TYPES, FAMILIES
 
 
 class Yarn(BaseModel, frozen=True):

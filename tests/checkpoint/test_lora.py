@@ -11,17 +11,17 @@ from safetensors.torch import load_file, save_file
 
 from mistral_serve import ChatRequest, Settings, SetupError
 from mistral_serve.batch.fingerprint import job_key
+from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mistral_serve.checkpoint.files import StoredTensors
+from mistral_serve.checkpoint.locate import find_checkpoint, folder_fingerprint
+from mistral_serve.checkpoint.manifest import check_prepared
+from mistral_serve.checkpoint.prepare import prepare, prepared_folder
 from mistral_serve.entrypoints.cli import main
+from mistral_serve.quant import nf4
 from mistral_serve.small_files import find_template
-from mistral_serve.weights import nf4
-from mistral_serve.weights.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from mistral_serve.weights.checkpoint import find_checkpoint, folder_fingerprint
-from mistral_serve.weights.files import StoredTensors
-from mistral_serve.weights.manifest import check_prepared
-from mistral_serve.weights.prepare import prepare, prepared_folder
+from tests.checkpoint.oracle import PICTURE, TEXT, ours, theirs
 from tests.support import family, models
 from tests.support.engines import engine_for
-from tests.weights.oracle import PICTURE, TEXT, ours, theirs
 
 PROMPTS = [TEXT, PICTURE]
 # PEFT takes the outer config's word that the head is tied.

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from mistral_serve import hardware
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.errors import SetupError
+from mistral_serve.quant import nf4
 from mistral_serve.settings import Settings
-from mistral_serve.weights import nf4
-from mistral_serve.weights.config import ModelConfig
 
 GiB = 1 << 30
 FEWEST_TOKENS = 1024  # a smaller cache is of no use, unless it was asked for

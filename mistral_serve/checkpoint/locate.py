@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, combined_folder, read_adapter_config
+from mistral_serve.checkpoint.files import sha256_of
+from mistral_serve.checkpoint.hub import DEMO_MODEL as DEMO_MODEL
+from mistral_serve.checkpoint.hub import PINNED_REVISIONS as PINNED_REVISIONS
+from mistral_serve.checkpoint.hub import HubError, published_files
+from mistral_serve.checkpoint.hub import HubModel as HubModel
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
-from mistral_serve.weights.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, combined_folder, read_adapter_config
-from mistral_serve.weights.files import sha256_of
-from mistral_serve.weights.hub import DEMO_MODEL as DEMO_MODEL
-from mistral_serve.weights.hub import PINNED_REVISIONS as PINNED_REVISIONS
-from mistral_serve.weights.hub import HubError, published_files
-from mistral_serve.weights.hub import HubModel as HubModel
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,9 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from mistral_serve.errors import SetupError
-from mistral_serve.settings import Settings
-from mistral_serve.weights.adapter import ADAPTER_CONFIG
-from mistral_serve.weights.checkpoint import (
+from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG
+from mistral_serve.checkpoint.hub import HubError, HubModel
+from mistral_serve.checkpoint.locate import (
     MANIFEST,
     SYSTEM_PROMPT,
     Checkpoint,
@@ -19,9 +18,17 @@ from mistral_serve.weights.checkpoint import (
     find_checkpoint,
     local_folder,
 )
-from mistral_serve.weights.hub import HubError, HubModel
-from mistral_serve.weights.manifest import Manifest, folder_name, folder_revision, is_whole, read_manifest, recipe_for
-from mistral_serve.weights.prepare import dtype_on_volume, volume_of
+from mistral_serve.checkpoint.manifest import (
+    Manifest,
+    folder_name,
+    folder_revision,
+    is_whole,
+    read_manifest,
+    recipe_for,
+)
+from mistral_serve.checkpoint.prepare import dtype_on_volume, volume_of
+from mistral_serve.errors import SetupError
+from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from mistral_serve import Settings, SetupError
+from mistral_serve.checkpoint.hub import PINNED_REVISIONS, HubError, HubModel
+from mistral_serve.checkpoint.locate import CONFIG_FILES, find_checkpoint
 from mistral_serve.settings import DEFAULT_MODEL
-from mistral_serve.weights.checkpoint import CONFIG_FILES, find_checkpoint
-from mistral_serve.weights.hub import PINNED_REVISIONS, HubError, HubModel
-from tests.weights.hub import FAULTS, TOKEN
+from tests.checkpoint.hub import FAULTS, TOKEN
 
 COMMIT = PINNED_REVISIONS[DEFAULT_MODEL]
 SMALL = {"config.json", "tekken.json", "SYSTEM_PROMPT.txt", "model.safetensors.index.json"}

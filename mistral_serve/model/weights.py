@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from mistral_serve import hardware
+from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.errors import SetupError
-from mistral_serve.weights import nf4
-from mistral_serve.weights.config import ModelConfig
-from mistral_serve.weights.nf4 import Matrix4bit
+from mistral_serve.quant import nf4
+from mistral_serve.quant.nf4 import Matrix4bit
 
 Matrix = Matrix4bit | Tensor
 

@@ -11,11 +11,10 @@ from pathlib import Path
 
 import torch
 
-from mistral_serve.errors import SetupError
-from mistral_serve.hardware import choose_device, choose_dtype
-from mistral_serve.settings import Settings
-from mistral_serve.weights import nf4
-from mistral_serve.weights.checkpoint import (
+from mistral_serve.checkpoint.config import servable_config
+from mistral_serve.checkpoint.files import INDEX, weight_files
+from mistral_serve.checkpoint.hub import HubModel
+from mistral_serve.checkpoint.locate import (
     MANIFEST,
     Checkpoint,
     fetch_weights,
@@ -23,13 +22,14 @@ from mistral_serve.weights.checkpoint import (
     find_checkpoint,
     portable_files,
 )
-from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.files import INDEX, weight_files
-from mistral_serve.weights.hub import HubModel
-from mistral_serve.weights.manifest import Recipe, check_prepared, folder_name, is_whole, recipe_for, write_manifest
-from mistral_serve.weights.shards import plan_shards, write_shards
-from mistral_serve.weights.source import read_tensors
-from mistral_serve.weights.staging import discard, one_writer, staged
+from mistral_serve.checkpoint.manifest import Recipe, check_prepared, folder_name, is_whole, recipe_for, write_manifest
+from mistral_serve.checkpoint.shards import plan_shards, write_shards
+from mistral_serve.checkpoint.source import read_tensors
+from mistral_serve.checkpoint.staging import discard, one_writer, staged
+from mistral_serve.errors import SetupError
+from mistral_serve.hardware import choose_device, choose_dtype
+from mistral_serve.quant import nf4
+from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from mistral_serve import Settings, SetupError
+from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.weights.checkpoint import find_checkpoint
 from tests.support.family import TINY
 
 WHOLE = {path.name: path.read_bytes() for path in TINY.iterdir()}

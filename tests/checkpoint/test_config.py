@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from mistral_serve import Settings, SetupError
-from mistral_serve.weights.config import parse_config, servable_config
+from mistral_serve.checkpoint.config import parse_config, servable_config
 from tests.support import models
 
 

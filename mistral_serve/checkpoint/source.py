@@ -2,14 +2,14 @@
 
 import logging
 
+from mistral_serve.checkpoint.config import ModelConfig
+from mistral_serve.checkpoint.files import StoredTensors, Tensors
+from mistral_serve.checkpoint.locate import Checkpoint
+from mistral_serve.checkpoint.lora import Merged
+from mistral_serve.checkpoint.manifest import check_prepared
 from mistral_serve.hardware import choose_device
+from mistral_serve.quant.fp8 import Dequantized
 from mistral_serve.settings import Settings
-from mistral_serve.weights.checkpoint import Checkpoint
-from mistral_serve.weights.config import ModelConfig
-from mistral_serve.weights.files import StoredTensors, Tensors
-from mistral_serve.weights.fp8 import Dequantized
-from mistral_serve.weights.lora import Merged
-from mistral_serve.weights.manifest import check_prepared
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from transformers.models.ministral3 import modeling_ministral3
 
 from mistral_serve import LLM, Settings, SetupError
+from mistral_serve.checkpoint.config import parse_config
+from mistral_serve.checkpoint.prepare import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.model import rope
-from mistral_serve.weights.config import parse_config
-from mistral_serve.weights.nf4 import quantization_config
-from mistral_serve.weights.prepare import prepare
+from mistral_serve.quant.nf4 import quantization_config
+from tests.checkpoint.oracle import LONG_TEXT, PICTURE, TEXT, ours, theirs
 from tests.support import family, models, pictures
 from tests.support.engines import all_logits, engine_for, random_ids, relative_error
-from tests.weights.oracle import LONG_TEXT, PICTURE, TEXT, ours, theirs
 
 
 def prompts_for(layout):

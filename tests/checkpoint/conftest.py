@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
-from tests.weights.hub import Hub
+from tests.checkpoint.hub import Hub
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mistral_serve import Settings, SetupError
-from mistral_serve.weights import nf4
-from mistral_serve.weights.checkpoint import find_checkpoint
-from mistral_serve.weights.config import servable_config
-from mistral_serve.weights.files import StoredTensors
-from mistral_serve.weights.load import Weights
-from mistral_serve.weights.manifest import likely_folder
-from mistral_serve.weights.prepare import prepare, prepared_folder
+from mistral_serve.checkpoint.config import servable_config
+from mistral_serve.checkpoint.files import StoredTensors
+from mistral_serve.checkpoint.locate import find_checkpoint
+from mistral_serve.checkpoint.manifest import likely_folder
+from mistral_serve.checkpoint.prepare import prepare, prepared_folder
+from mistral_serve.model.weights import Weights
+from mistral_serve.quant import nf4
 from tests.support.engines import engine_for
 
 CPU = torch.device("cpu")
