@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from mistral_serve.hardware import cpu_has_bfloat16, seconds_of
+from mistral_serve.runtime.hardware import cpu_has_bfloat16, seconds_of
 
 T = TypeVar("T")
 MiB = 1 << 20

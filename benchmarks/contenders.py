@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import transformers
 
-from mistral_serve import Settings, hardware
+from mistral_serve import Settings
 from mistral_serve.checkpoint.config import ModelConfig, parse_config, servable_config
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.engine.start import start_engine
 from mistral_serve.quant import nf4
+from mistral_serve.runtime import hardware
 from tests.support import engines, models
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import hardware_name, print_table, read_bandwidth
-from mistral_serve import Settings, hardware
+from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels.gpu.choice import triton_matmuls
 from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, EXPANDED, ROW_RANGES, Heat
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.quant import nf4
+from mistral_serve.runtime import hardware
 from tests.support import models
 
 

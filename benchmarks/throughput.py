@@ -17,8 +17,8 @@ import transformers
 from benchmarks import contenders
 from benchmarks.common import PeakMemory, hardware_name, in_new_process, print_table, read_bandwidth
 from benchmarks.contenders import Answer, Timing, Workload
-from mistral_serve import hardware
 from mistral_serve.quant import nf4
+from mistral_serve.runtime import hardware
 
 CONTENDERS: dict[str, tuple[str, Callable[[Workload], AbstractContextManager[Answer]]]] = {
     "tutorial": ("the tutorial's method", contenders.tutorial),

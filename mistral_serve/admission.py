@@ -12,14 +12,14 @@ from typing import Any
 from mistral_serve.chat import Codec, ReplyRules
 from mistral_serve.chat.framing import begun_reply
 from mistral_serve.chat.grammar.trial import SAFE_COMPLEXITY
-from mistral_serve.concurrency.shared_jobs import SharedJobs
-from mistral_serve.concurrency.workers import TEXT_WORKERS, Workers
 from mistral_serve.documents.pages import Pages, fetch_pages
 from mistral_serve.engine.constraints import Constraint, Grammars
 from mistral_serve.errors import InvalidRequest, too_long
+from mistral_serve.runtime.shared_jobs import SharedJobs
+from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
 from mistral_serve.schemas import ChatRequest, TextRequest, check_parts
+from mistral_serve.schemas.tokens import Prompt
 from mistral_serve.settings import Settings
-from mistral_serve.tokens import Prompt
 
 CACHED_GRAMMARS = 64
 

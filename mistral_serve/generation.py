@@ -17,7 +17,7 @@ from mistral_serve.schemas import Delta, FinishReason, Logprob, Reply, ToolCall
 if TYPE_CHECKING:
     from mistral_serve.chat import ReplyReader
     from mistral_serve.engine import sequence as engine
-    from mistral_serve.tokens import Vocabulary
+    from mistral_serve.schemas.tokens import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mistral_serve.admission import Admission, Admitted
-from mistral_serve.concurrency.blocking import wait_for
-from mistral_serve.concurrency.many import in_order
-from mistral_serve.concurrency.places import Places, Reservation
 from mistral_serve.engine.constraints import Grammars
+from mistral_serve.engine.loading import load
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.errors import InvalidRequest, MistralServeError, Overloaded
 from mistral_serve.generation import Generation
-from mistral_serve.loading import load
+from mistral_serve.runtime.blocking import wait_for
+from mistral_serve.runtime.many import in_order
+from mistral_serve.runtime.places import Places, Reservation
 from mistral_serve.schemas import ChatRequest, Reply
 from mistral_serve.settings import Settings
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mistral_serve import EngineError, Settings, hardware
+from mistral_serve import EngineError, Settings
 from mistral_serve.checkpoint.budget import Budget, GiB
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.checkpoint.prepare import prepare
@@ -15,7 +15,8 @@ from mistral_serve.engine.start import build_engine, start_engine, warm_up
 from mistral_serve.kernels.gpu.choice import triton_matmuls
 from mistral_serve.model.batch import Span
 from mistral_serve.quant import nf4
-from mistral_serve.tokens import Prompt, PromptImage
+from mistral_serve.runtime import hardware
+from mistral_serve.schemas.tokens import Prompt, PromptImage
 from tests.support import models
 from tests.support.engines import (
     RandomTensors,

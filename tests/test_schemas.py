@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mistral_serve import ChatRequest, InvalidRequest
-from mistral_serve.json_text import parse_json
+from mistral_serve.schemas.json_text import parse_json
 
 WORDS = ["role", "user", "assistant", "content", "type", "text", "image", "image_url", "url", "function", "name"]
 WORDS += ["arguments", "tool_calls", "function_call", "refusal", "id", "parameters", "\ud83d"]

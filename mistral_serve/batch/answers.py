@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mistral_serve.batch.local_files import LocalFiles
 from mistral_serve.batch.prompts import Question
-from mistral_serve.concurrency.many import for_each, in_order
-from mistral_serve.concurrency.places import Places
 from mistral_serve.errors import EngineError, FieldPath, InvalidRequest, MistralServeError, errors_renamed
-from mistral_serve.json_text import parse_json
 from mistral_serve.protocols.chat_replies import completion
 from mistral_serve.protocols.chat_requests import read_request
 from mistral_serve.protocols.flags import FLAGS
+from mistral_serve.runtime.many import for_each, in_order
+from mistral_serve.runtime.places import Places
 from mistral_serve.schemas import ChatRequest, Reply
+from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from mistral_serve.batch.readers.jsonl import JsonLinesTable
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.batch.writers.files import Result, write_lines
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.json_text import parse_json
 from mistral_serve.protocols.chat_requests import read_request
+from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
 ROUTE = "/v1/chat/completions"

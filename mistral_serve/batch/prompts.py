@@ -9,8 +9,8 @@ from typing import Any
 from mistral_serve.batch.cells import as_text, cell, fold, is_blank
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.json_text import parse_json
 from mistral_serve.schemas import ChatRequest, Message, Part, last_user_turn
+from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)

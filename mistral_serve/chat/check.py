@@ -13,7 +13,7 @@ from mistral_serve.chat.encoders.base import Encoder
 from mistral_serve.chat.encoders.files import NO_TEMPLATE, TEKKEN_FILE, follows_tekken
 from mistral_serve.chat.turns import Picture, Turn
 from mistral_serve.errors import InvalidRequest, SetupError
-from mistral_serve.small_files import find_template, read_optional_json
+from mistral_serve.schemas.model_files import find_template, read_optional_json
 
 if TYPE_CHECKING:
     from mistral_serve.chat.encoders.template import TemplateEncoder

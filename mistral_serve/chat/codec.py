@@ -22,10 +22,10 @@ from mistral_serve.chat.tools.choice import callable_tools
 from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
 from mistral_serve.documents.pages import Page, Pages
 from mistral_serve.errors import InvalidRequest, too_long
-from mistral_serve.json_text import parse_json, write_json
 from mistral_serve.schemas import ChatRequest, TextRequest, Tool
+from mistral_serve.schemas.json_text import parse_json, write_json
+from mistral_serve.schemas.tokens import Grammar, Prompt, PromptImage
 from mistral_serve.settings import Settings
-from mistral_serve.tokens import Grammar, Prompt, PromptImage
 
 
 class Codec:

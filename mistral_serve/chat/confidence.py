@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mistral_serve.errors import FieldPath, InvalidRequest
-from mistral_serve.json_text import parse_json
+from mistral_serve.schemas.json_text import parse_json
 
 # UTF-8 has neither byte.
 _STOP = b"\xfe"

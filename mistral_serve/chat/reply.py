@@ -8,7 +8,7 @@ from mistral_serve.chat.markers import Markers
 from mistral_serve.chat.thinking import ThoughtReader
 from mistral_serve.chat.tools.base import CallReader
 from mistral_serve.schemas import ToolCallDelta
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 
 @dataclass(frozen=True)

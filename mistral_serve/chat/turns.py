@@ -11,8 +11,8 @@ from itertools import groupby, takewhile
 from typing import Any, Literal
 
 from mistral_serve.errors import FieldPath
-from mistral_serve.json_text import NotJson, parse_json
 from mistral_serve.schemas import Message, Part, ToolCall
+from mistral_serve.schemas.json_text import NotJson, parse_json
 
 NO_RESULT = "(no result)"
 IMAGE_RESULT = "(see the image that follows)"

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from mistral_serve.errors import SetupError, first_mistake
-from mistral_serve.small_files import find_template, read_optional_json
+from mistral_serve.schemas.model_files import find_template, read_optional_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from mistral_serve import hardware
 from mistral_serve.checkpoint.budget import Budget
 from mistral_serve.checkpoint.cards import CARDS, free_bytes
 from mistral_serve.checkpoint.config import ModelConfig, parse_config, servable_config
 from mistral_serve.checkpoint.locate import find_checkpoint
-from mistral_serve.paging import BLOCK_SIZE, blocks_for
+from mistral_serve.runtime import hardware
+from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 from mistral_serve.settings import DEFAULT_MODEL, Settings
 
 # The sizes in the default model's config.json, so that it can be judged with no token and no network.

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from mistral_serve import host
 from mistral_serve.errors import SetupError
+from mistral_serve.runtime import host
 
 if TYPE_CHECKING:
     from torch import Tensor

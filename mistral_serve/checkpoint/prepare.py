@@ -27,8 +27,8 @@ from mistral_serve.checkpoint.shards import plan_shards, write_shards
 from mistral_serve.checkpoint.source import read_tensors
 from mistral_serve.checkpoint.staging import discard, one_writer, staged
 from mistral_serve.errors import SetupError
-from mistral_serve.hardware import choose_device, choose_dtype
 from mistral_serve.quant import nf4
+from mistral_serve.runtime.hardware import choose_device, choose_dtype
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)

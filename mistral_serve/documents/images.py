@@ -13,9 +13,9 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import X_RESOLUTION, Y_RESOLUTION, TiffImageFile
 
-from mistral_serve.concurrency.workers import TEXT_WORKERS, Workers
 from mistral_serve.documents.kinds import is_heic, other_kind
 from mistral_serve.errors import InvalidRequest, Where
+from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
 from mistral_serve.settings import Settings
 
 # Pillow knows forty formats, and hands some to other programs. A caller reaches only these.

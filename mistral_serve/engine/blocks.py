@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 
 from mistral_serve.engine.sequence import Sequence
-from mistral_serve.paging import BLOCK_SIZE
+from mistral_serve.schemas.paging import BLOCK_SIZE
 
 
 def block_key(sequence: Sequence, index: int) -> bytes:

@@ -12,7 +12,7 @@ from collections import defaultdict
 import numpy as np
 from llguidance import LLMatcher
 
-from mistral_serve.json_text import ends_in_string
+from mistral_serve.schemas.json_text import ends_in_string
 
 Merges = dict[int, list[int]]  # for an allowed token, the forbidden ones whose probability it takes
 

@@ -11,7 +11,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from mistral_serve.engine.boundaries import Boundaries, Merges
 from mistral_serve.engine.numbers import NumberLimit
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.tokens import Grammar, Vocabulary
+from mistral_serve.schemas.tokens import Grammar, Vocabulary
 
 
 @dataclass

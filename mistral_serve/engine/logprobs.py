@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from mistral_serve.engine.sequence import Sequence, Token
-from mistral_serve.hardware import upload
+from mistral_serve.runtime.hardware import upload
 
 ALLOWED_REPORTED = 32
 ROWS_AT_ONCE = 64  # of a prompt: 32 MiB in float32 at the real vocabulary

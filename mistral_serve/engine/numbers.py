@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from mistral_serve.json_text import ends_in_string
+from mistral_serve.schemas.json_text import ends_in_string
 
 MAX_DIGITS = 20  # any 64-bit integer, and more than a double tells apart
 _FULL = re.compile(rb"(?:(?:\d\.?){%d}|\d[eE][+-]?\d{3})\Z" % MAX_DIGITS)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from mistral_serve import hardware
 from mistral_serve.model.tower import Encoding, Tower
-from mistral_serve.tokens import PromptImage
+from mistral_serve.runtime import hardware
+from mistral_serve.schemas.tokens import PromptImage
 
 SLICE_SECONDS = 0.1  # that the tower may take of a step, though a layer is never cut short
 

@@ -12,7 +12,7 @@ from mistral_serve.engine.constraints import Masks, next_masks
 from mistral_serve.engine.history import History
 from mistral_serve.engine.logprobs import report
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
-from mistral_serve.hardware import upload
+from mistral_serve.runtime.hardware import upload
 
 GROUP = 256  # tokens; see `_draw`
 

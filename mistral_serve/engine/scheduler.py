@@ -9,7 +9,7 @@ from mistral_serve.engine import fairness
 from mistral_serve.engine.blocks import BlockPool, block_key
 from mistral_serve.engine.lookup import look_up
 from mistral_serve.engine.sequence import Sequence, Token
-from mistral_serve.paging import BLOCK_SIZE, blocks_for
+from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 
 PICTURES_AHEAD = 3  # that hold pixels or embeddings at once, at up to 30 MB each
 

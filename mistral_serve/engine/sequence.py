@@ -11,7 +11,7 @@ import numpy as np
 
 from mistral_serve.engine.history import History
 from mistral_serve.schemas import ChatRequest, TextRequest
-from mistral_serve.tokens import Prompt, PromptImage
+from mistral_serve.schemas.tokens import Prompt, PromptImage
 
 if TYPE_CHECKING:
     from mistral_serve.engine.constraints import Constraint

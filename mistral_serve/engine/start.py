@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 
-from mistral_serve import hardware
 from mistral_serve.checkpoint.budget import Budget, GiB, too_little_memory
 from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.engine.blocks import BlockPool
@@ -18,14 +17,15 @@ from mistral_serve.engine.step import Engine
 from mistral_serve.engine.thread import EngineThread
 from mistral_serve.errors import SetupError
 from mistral_serve.kernels.choice import choose_kernels
-from mistral_serve.logs import key_values
 from mistral_serve.model.batch import Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.graphs import capture_graphs
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.tower import Tower
 from mistral_serve.model.weights import Weights
-from mistral_serve.paging import BLOCK_SIZE, blocks_for
+from mistral_serve.runtime import hardware
+from mistral_serve.runtime.logs import key_values
+from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)

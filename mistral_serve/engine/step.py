@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mistral_serve import hardware
 from mistral_serve.engine.logprobs import score_prompt
 from mistral_serve.engine.pictures import Pictures, PictureWork
 from mistral_serve.engine.sampling import sample
@@ -17,6 +16,7 @@ from mistral_serve.engine.sequence import Sequence, Token
 from mistral_serve.errors import EngineError, InvalidRequest
 from mistral_serve.model.batch import Span
 from mistral_serve.model.runner import Runner
+from mistral_serve.runtime import hardware
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from mistral_serve import hardware
 from mistral_serve.engine.sequence import Sequence
 from mistral_serve.engine.step import Engine
 from mistral_serve.errors import EngineError, InvalidRequest
-from mistral_serve.paging import BLOCK_SIZE
+from mistral_serve.runtime import hardware
+from mistral_serve.schemas.paging import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 

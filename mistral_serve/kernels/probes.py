@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve.checkpoint.config import ModelConfig
-from mistral_serve.paging import BLOCK_SIZE
+from mistral_serve.schemas.paging import BLOCK_SIZE
 
 Work = Callable[[], Tensor]
 Probe = Callable[[Any], Work]  # from a form of the operation to a call of it, whose result shows all that it did

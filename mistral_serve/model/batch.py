@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mistral_serve.hardware import upload
 from mistral_serve.kernels import Kernels
 from mistral_serve.model.attention import Attend, gather_prefill
-from mistral_serve.paging import PADDING_BLOCK, blocks_for, slot_of
+from mistral_serve.runtime.hardware import upload
+from mistral_serve.schemas.paging import PADDING_BLOCK, blocks_for, slot_of
 
 # A decode step's whole input is one matrix, so it takes one copy to the device. A row holds these, then its table.
 TOKEN, POSITION, SLOT, TABLE = range(4)

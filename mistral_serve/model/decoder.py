@@ -10,7 +10,7 @@ from mistral_serve.kernels import Kernels, Linear
 from mistral_serve.model.batch import Batch
 from mistral_serve.model.rope import Rope
 from mistral_serve.model.weights import Weights
-from mistral_serve.paging import BLOCK_SIZE
+from mistral_serve.schemas.paging import BLOCK_SIZE
 
 
 @dataclass

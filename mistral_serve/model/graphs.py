@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mistral_serve.hardware import Capture, Replay
 from mistral_serve.kernels.check import require_close
 from mistral_serve.model.batch import TABLE, Span, decode_batch, decode_inputs
 from mistral_serve.model.decoder import Decoder
-from mistral_serve.paging import BLOCK_SIZE, blocks_for
+from mistral_serve.runtime.hardware import Capture, Replay
+from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 
 log = logging.getLogger(__name__)
 

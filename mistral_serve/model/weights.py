@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from mistral_serve import hardware
 from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import nf4
 from mistral_serve.quant.nf4 import Matrix4bit
+from mistral_serve.runtime import hardware
 
 Matrix = Matrix4bit | Tensor
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ConfigDict
 
 from mistral_serve.errors import FieldPath, InvalidRequest
-from mistral_serve.json_text import check_depth, parse_json
 from mistral_serve.protocols.answer_bounds import bounded, whole_text
 from mistral_serve.schemas import (
     ChatRequest,
@@ -21,6 +20,7 @@ from mistral_serve.schemas import (
     last_user_turn,
     validate,
 )
+from mistral_serve.schemas.json_text import check_depth, parse_json
 
 if TYPE_CHECKING:
     from mistral_serve.settings import Settings

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest, errors_renamed
-from mistral_serve.json_text import parse_json
 from mistral_serve.protocols.answer_bounds import bounded, whole_text
 from mistral_serve.schemas import ChatRequest, Lenient, Reply, explained, sent_as, validate
+from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
 FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
 from mistral_serve.errors import first_mistake
-from mistral_serve.json_text import mend_surrogates
+from mistral_serve.schemas.json_text import mend_surrogates
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -5,8 +5,8 @@ import torch
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from mistral_serve import LLM, Settings
-from mistral_serve.concurrency.blocking import wait_for
 from mistral_serve.model.runner import Runner
+from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import TextRequest
 from tests.http.helpers import HELLO, refusal
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from mistral_serve import Settings
-from mistral_serve.concurrency.blocking import wait_for
 from mistral_serve.documents.pages import fetch_pages
 from mistral_serve.engine.constraints import next_masks
+from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest
 
 

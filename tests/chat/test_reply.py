@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mistral_serve.chat import ReplyReader
 from mistral_serve.chat.tools.as_text import ToolsAsText
 from mistral_serve.chat.tools.tekken_v7 import TekkenV7Tools
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 from tests.chat.support import calls_in, read, request
 
 STOP, MARKER = 0, 1

@@ -2,7 +2,7 @@
 
 import torch
 
-from mistral_serve.tokens import Prompt, PromptImage
+from mistral_serve.schemas.tokens import Prompt, PromptImage
 from tests.support.engines import engine_for, generate, random_ids
 
 TOKENS = 10

@@ -4,9 +4,10 @@ import psutil
 import pytest
 import torch
 
-from mistral_serve import LLM, Settings, SetupError, host
+from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.budget import Budget, GiB
 from mistral_serve.checkpoint.config import parse_config
+from mistral_serve.runtime import host
 from tests.support import models
 from tests.support.engines import RandomTensors
 

@@ -18,7 +18,7 @@ from mistral_serve.checkpoint.manifest import check_prepared
 from mistral_serve.checkpoint.prepare import prepare, prepared_folder
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.quant import nf4
-from mistral_serve.small_files import find_template
+from mistral_serve.schemas.model_files import find_template
 from tests.checkpoint.oracle import PICTURE, TEXT, ours, theirs
 from tests.support import family, models
 from tests.support.engines import engine_for

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mistral_serve import LLM, Settings, hardware, host
+from mistral_serve import LLM, Settings
 from mistral_serve.checkpoint.budget import Budget
 from mistral_serve.checkpoint.capacity import Capacity, config_of
 from mistral_serve.checkpoint.cards import CARDS
@@ -16,7 +16,8 @@ from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine import start
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.kernels.gpu.choice import gpu_kernels
-from mistral_serve.paging import BLOCK_SIZE
+from mistral_serve.runtime import hardware, host
+from mistral_serve.schemas.paging import BLOCK_SIZE
 from tests.support import cards, engines, family, models
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plan.md").read_text(encoding="utf-8")

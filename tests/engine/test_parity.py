@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from mistral_serve.tokens import Prompt, PromptImage
+from mistral_serve.schemas.tokens import Prompt, PromptImage
 from tests.support import models, pictures
 from tests.support.engines import all_logits, engine_for, generate, random_ids, relative_error
 

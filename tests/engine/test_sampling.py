@@ -13,7 +13,7 @@ from transformers import (
 from mistral_serve import ChatRequest
 from mistral_serve.engine.sampling import sample
 from mistral_serve.engine.sequence import Sampling, Sequence
-from mistral_serve.tokens import Prompt
+from mistral_serve.schemas.tokens import Prompt
 
 LOGITS = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)) * 2
 BEST = LOGITS[0].argsort(descending=True).tolist()

@@ -10,8 +10,8 @@ from mistral_serve.engine.blocks import BlockPool
 from mistral_serve.engine.lookup import look_up
 from mistral_serve.engine.scheduler import PICTURES_AHEAD, Scheduler
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
-from mistral_serve.paging import BLOCK_SIZE, slot_of
-from mistral_serve.tokens import Prompt, PromptImage
+from mistral_serve.schemas.paging import BLOCK_SIZE, slot_of
+from mistral_serve.schemas.tokens import Prompt, PromptImage
 
 
 def sequence_of(token_ids, max_tokens=1, picture=None, caller=None):

@@ -15,8 +15,8 @@ from PIL import Image, ImageFile
 
 from mistral_serve import ChatRequest, InvalidRequest
 from mistral_serve.chat import Codec
-from mistral_serve.concurrency.workers import Workers
 from mistral_serve.engine.constraints import Grammars
+from mistral_serve.runtime.workers import Workers
 from mistral_serve.schemas import Message
 from tests.http.helpers import (
     CHAT,

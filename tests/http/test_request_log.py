@@ -9,7 +9,7 @@ import pytest
 
 from mistral_serve import Settings
 from mistral_serve.entrypoints.http.page import MARKDOWN_PATH
-from mistral_serve.logs import JsonLines, configure_log
+from mistral_serve.runtime.logs import JsonLines, configure_log
 from tests.chat.support import call, tool
 from tests.http.helpers import CHAT, INFER, INVOCATIONS, SHORT, inputs, schema_format, served, user, wait_until
 

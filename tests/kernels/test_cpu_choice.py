@@ -4,10 +4,10 @@ import logging
 
 import pytest
 
-from mistral_serve import hardware
 from mistral_serve.kernels import JOBS, plain
 from mistral_serve.kernels.cpu import borrowed, build
 from mistral_serve.model.batch import Span
+from mistral_serve.runtime import hardware
 from tests.support.engines import all_logits, engine_for, generate, random_ids, relative_error
 
 NF4 = {"quantization": "nf4", "dtype": "auto"}

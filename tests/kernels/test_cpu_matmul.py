@@ -8,11 +8,11 @@ import bitsandbytes as bnb
 import pytest
 import torch
 
-from mistral_serve import hardware
 from mistral_serve.kernels.cpu import borrowed
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
 from mistral_serve.quant import nf4
+from mistral_serve.runtime import hardware
 from tests.kernels.variants import TARGETS, noise, variant, worst_row
 
 CPU = torch.device("cpu")

@@ -6,7 +6,7 @@ import torch
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.operations import Operations
-from mistral_serve.paging import BLOCK_SIZE
+from mistral_serve.schemas.paging import BLOCK_SIZE
 from tests.kernels.variants import noise, variant
 
 SHAPES = [(32, 8, 128), (9, 3, 64), (2, 2, 6)]  # heads, KV heads, and their size

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mistral_serve import Settings, hardware
+from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels import JOBS, Kernels
 from mistral_serve.kernels.gpu import choice, surroundings
@@ -16,6 +16,7 @@ from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
+from mistral_serve.runtime import hardware
 from tests.support import cards, models
 from tests.support.engines import RandomTensors, all_logits, relative_error
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from mistral_serve import Settings, hardware
+from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine.sampling import sample
 from mistral_serve.engine.sequence import Sampling, Sequence
@@ -13,7 +13,8 @@ from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
-from mistral_serve.tokens import Prompt
+from mistral_serve.runtime import hardware
+from mistral_serve.schemas.tokens import Prompt
 from tests.support import cards, family, models
 from tests.support.engines import RandomTensors
 from tests.support.modes import Capturable, CountLaunches, CountReads, tensors

@@ -6,13 +6,14 @@ from unittest import mock
 
 import torch
 
-from mistral_serve import Settings, hardware
+from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels.gpu import race
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
+from mistral_serve.runtime import hardware
 from tests.support import models
 from tests.support.engines import RandomTensors
 

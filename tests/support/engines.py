@@ -14,8 +14,8 @@ from mistral_serve.checkpoint.source import read_tensors
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.engine.start import build_engine
 from mistral_serve.model.batch import Span
-from mistral_serve.paging import blocks_for
-from mistral_serve.tokens import Prompt
+from mistral_serve.schemas.paging import blocks_for
+from mistral_serve.schemas.tokens import Prompt
 
 EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "kv_cache_tokens": 2048}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.readers.text import CODE_FENCE, TextTable
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.json_text import check_depth
+from mistral_serve.schemas.json_text import check_depth
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from mistral_serve.chat.encoders.image_formats import ImageFormat
 from mistral_serve.chat.turns import Picture, Turn
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mistral_serve.small_files import find_template, read_optional_json
+from mistral_serve.schemas.model_files import find_template, read_optional_json
 
 TEKKEN_FILE = "tekken.json"
 NO_TEMPLATE = (

@@ -21,8 +21,8 @@ from mistral_serve.chat.encoders.files import TEKKEN_FILE, find_stop_ids
 from mistral_serve.chat.encoders.image_formats import ImageFormat, Pixtral
 from mistral_serve.chat.turns import Thought, Turn, TurnPart, pictures_in
 from mistral_serve.errors import InvalidRequest, SetupError
-from mistral_serve.small_files import read_optional_json
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.model_files import read_optional_json
+from mistral_serve.schemas.tokens import Vocabulary
 
 
 class TekkenEncoder:

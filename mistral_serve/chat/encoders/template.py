@@ -14,7 +14,7 @@ from mistral_serve.chat.encoders.tokenizer import Tokenizer, load_tokenizer
 from mistral_serve.chat.encoders.tool_markup import ToolMarkup, find_tekken_version
 from mistral_serve.chat.turns import Picture, Thought, Turn, TurnPart, alternate, pictures_in
 from mistral_serve.errors import InvalidRequest, SetupError
-from mistral_serve.small_files import find_template, read_optional_json
+from mistral_serve.schemas.model_files import find_template, read_optional_json
 
 
 class TemplateEncoder:

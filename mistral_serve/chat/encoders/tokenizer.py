@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from mistral_serve.chat.encoders.files import TEKKEN_FILE, find_stop_ids
 from mistral_serve.errors import SetupError
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 _TEKKEN_CONTROL_TOKENS = 1000
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

@@ -7,7 +7,7 @@ from mistral_serve.chat.grammar.keywords import compile_fault, is_enforceable_al
 from mistral_serve.chat.grammar.references import referenced_by
 from mistral_serve.chat.grammar.walk import Schema, children, list_in, named_in, subschemas
 from mistral_serve.errors import InvalidRequest, Where
-from mistral_serve.json_text import parse_json, write_json
+from mistral_serve.schemas.json_text import parse_json, write_json
 
 
 def check_schema(schema: Schema, field: Where, max_depth: int) -> None:

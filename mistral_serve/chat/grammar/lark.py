@@ -11,8 +11,8 @@ from mistral_serve.chat.grammar.walk import Schema
 from mistral_serve.chat.thinking import END_TAG, Thinking
 from mistral_serve.chat.tools.as_text import MARKER
 from mistral_serve.chat.tools.base import ToolFormat
-from mistral_serve.json_text import parse_json
-from mistral_serve.tokens import Grammar
+from mistral_serve.schemas.json_text import parse_json
+from mistral_serve.schemas.tokens import Grammar
 
 _OPENERS = (MARKER.encode(), END_TAG.encode())
 

@@ -6,8 +6,8 @@ from typing import Any
 from mistral_serve.chat.grammar.trial import complexity
 from mistral_serve.chat.tools.choice import callable_tools, must_call
 from mistral_serve.errors import FieldPath, InvalidRequest
-from mistral_serve.json_text import write_json
 from mistral_serve.schemas import ChatRequest, Tool
+from mistral_serve.schemas.json_text import write_json
 
 MAX_SCHEMA_CHARACTERS = 500_000  # of all of a request's schemas together
 

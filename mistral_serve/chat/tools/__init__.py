@@ -8,7 +8,7 @@ from mistral_serve.chat.tools.as_text import ToolsAsText
 from mistral_serve.chat.tools.base import ToolFormat
 from mistral_serve.chat.tools.tekken_v7 import TekkenV7Tools
 from mistral_serve.chat.tools.tekken_v11 import TekkenV11Tools
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 BY_TEKKEN_VERSION: dict[str | None, Callable[[Vocabulary], ToolFormat]] = {
     "v7": TekkenV7Tools,

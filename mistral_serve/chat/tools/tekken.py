@@ -5,7 +5,7 @@ from typing import Any
 from mistral_serve.chat.tools.base import ANY_TEXT
 from mistral_serve.chat.turns import Turn
 from mistral_serve.schemas import ChatRequest, Tool
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 
 class TekkenTools:

@@ -7,7 +7,7 @@ from typing import Literal
 from mistral_serve.chat.tools.base import CallReader, new_call_id
 from mistral_serve.chat.tools.tekken import TekkenTools
 from mistral_serve.schemas import ToolCallDelta
-from mistral_serve.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 Place = Literal["text", "name", "id", "arguments"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from mistral_serve.errors import InvalidRequest, SetupError
-from mistral_serve.json_text import parse_json
+from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.entrypoints.cli.terminal import quiet_libraries
 from mistral_serve.errors import MistralServeError, SetupError
-from mistral_serve.logs import configure_log
+from mistral_serve.runtime.logs import configure_log
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -50,11 +50,11 @@ def load(settings: Settings) -> "LLM":
 
 def image_part(path_or_url: str, field: str, settings: Settings) -> dict[str, str]:
     """Read or download a file and try its pages, so that a mistake shows at once, and a URL is fetched only once."""
-    from mistral_serve.concurrency.blocking import wait_for
     from mistral_serve.documents.data_urls import data_url
     from mistral_serve.documents.fetch import fetch_image
     from mistral_serve.documents.local_files import local_image_url
     from mistral_serve.documents.pages import PageReader
+    from mistral_serve.runtime.blocking import wait_for
 
     with errors_renamed(lambda error: error.at(field)):
         data = wait_for(fetch_image(local_image_url(path_or_url, settings), field, settings))

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from mistral_serve.concurrency.many import in_order
-from mistral_serve.concurrency.places import Reservation
-from mistral_serve.concurrency.workers import TEXT_WORKERS
 from mistral_serve.entrypoints.http.body import Uploads, parse_body
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.generation import Generation
+from mistral_serve.runtime.many import in_order
+from mistral_serve.runtime.places import Reservation
+from mistral_serve.runtime.workers import TEXT_WORKERS
 from mistral_serve.schemas import ChatRequest, Delta, Reply
 from mistral_serve.settings import Settings
 

@@ -7,8 +7,8 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 
-from mistral_serve.concurrency.workers import Workers
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.runtime.workers import Workers
 
 MAX_BYTES = 50_000
 # Apart from the workers that parse requests, so that formatting never holds up an answer.

@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.datastructures import State
 
-from mistral_serve.host import return_freed_memory
+from mistral_serve.runtime.host import return_freed_memory
 
 QUIET_SECONDS = 1
 

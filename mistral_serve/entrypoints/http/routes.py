@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Path, Response
 from fastapi.security import HTTPBearer
 
-from mistral_serve.concurrency.workers import TEXT_WORKERS
 from mistral_serve.entrypoints.http.caller import Caller, Stream, TheCaller, TheService
 from mistral_serve.entrypoints.http.refusals import ErrorBody
 from mistral_serve.entrypoints.http.responses import event_stream, json_response
@@ -26,6 +25,7 @@ from mistral_serve.protocols import (
     tokenize,
 )
 from mistral_serve.protocols.chat_requests import ChatCompletionRequest
+from mistral_serve.runtime.workers import TEXT_WORKERS
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.settings import Settings
 

@@ -13,17 +13,17 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.llm import CHAT_MODEL_OUTPUT_SCHEMA
 from mlflow.types.schema import AnyType, Array
 
-from mistral_serve.concurrency.blocking import wait_for
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.telemetry import turn_off_telemetry
 from mistral_serve.entrypoints.mlflow.workers import become_the_serving_worker
 from mistral_serve.errors import InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
-from mistral_serve.json_text import parse_json
 from mistral_serve.llm import LLM
 from mistral_serve.protocols import chat_replies, chat_requests, tables
 from mistral_serve.protocols.chat_requests import ChatCompletionRequest
+from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest
+from mistral_serve.schemas.json_text import parse_json
 
 Params = Mapping[str, Any] | None
 

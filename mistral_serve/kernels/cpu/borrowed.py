@@ -4,10 +4,10 @@ import logging
 
 import torch
 
-from mistral_serve import hardware
 from mistral_serve.kernels import Linear, plain
 from mistral_serve.kernels.check import require_close
 from mistral_serve.quant.nf4 import Matrix4bit, repacked_for_cpu
+from mistral_serve.runtime import hardware
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mistral_serve import hardware
 from mistral_serve.kernels import Linear
 from mistral_serve.kernels.check import require_close
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.quant import nf4
 from mistral_serve.quant.nf4 import Matrix4bit
+from mistral_serve.runtime import hardware
 
 
 class Matmuls:

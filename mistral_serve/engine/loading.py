@@ -38,7 +38,7 @@ def load(settings: Settings) -> tuple[str, Codec, "EngineThread"]:
 
 
 def _require_gpu_for_the_default_model(settings: Settings) -> None:
-    from mistral_serve import hardware
+    from mistral_serve.runtime import hardware
 
     if hardware.choose_device(settings).type == "cpu" and "model" not in settings.model_fields_set:
         raise SetupError(

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mistral_serve.concurrency import workers
-from mistral_serve.concurrency.blocking import wait_for
-from mistral_serve.concurrency.many import for_each, in_order
-from mistral_serve.concurrency.places import Places
-from mistral_serve.concurrency.shared_jobs import SharedJobs
+from mistral_serve.runtime import workers
+from mistral_serve.runtime.blocking import wait_for
+from mistral_serve.runtime.many import for_each, in_order
+from mistral_serve.runtime.places import Places
+from mistral_serve.runtime.shared_jobs import SharedJobs
 
 
 async def settle():
@@ -191,8 +191,8 @@ def test_an_interrupt_of_a_caller_that_blocks_cancels_its_work(monkeypatch):
 def test_work_goes_on_in_a_fork_and_after_the_main_thread_has_ended():
     script = """
 import os, signal, threading
-from mistral_serve.concurrency.blocking import wait_for
-from mistral_serve.concurrency.workers import TEXT_WORKERS
+from mistral_serve.runtime.blocking import wait_for
+from mistral_serve.runtime.workers import TEXT_WORKERS
 
 def say(word):
     print(wait_for(TEXT_WORKERS.run(1, str.upper, word)), flush=True)

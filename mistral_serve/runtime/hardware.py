@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mistral_serve import host
 from mistral_serve.errors import SetupError
+from mistral_serve.runtime import host
 from mistral_serve.settings import Settings
 
 DRIVER_ADVICE = (
