@@ -5,9 +5,12 @@ docs/python.md lists the methods that users may rely on. The others serve our ow
 
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mistral_serve.admission import Admission, Admitted
+from mistral_serve.chat import Codec
+from mistral_serve.chat.check import require_fit_for_chat
 from mistral_serve.engine.constraints import Grammars
 from mistral_serve.engine.loading import load
 from mistral_serve.engine.sequence import Sampling, Sequence
@@ -30,7 +33,7 @@ class LLM:
         if not isinstance(settings, Settings | None):
             raise TypeError('LLM takes settings, such as LLM(Settings(model="demo"))')
         self.settings = settings or Settings.parse({})
-        self.model_name, self._codec, self._engine = load(self.settings)
+        self.model_name, self._codec, self._engine = load(self.settings, self._open_codec)
         self.context_length = self._engine.context_length
         self._grammars = Grammars(self._codec.vocabulary, self._engine.vocabulary_size)
         self._admission = Admission(self.settings, self._codec, self._grammars, self.context_length)
@@ -140,6 +143,10 @@ class LLM:
     def warm_up(self) -> None:
         """Do now what the first schema or tool would, since that pauses every stream. A server calls this."""
         self._grammars.load_tables()
+
+    def _open_codec(self, folder: Path, name: str) -> Codec:
+        require_fit_for_chat(folder, name)
+        return Codec(folder, self.settings)
 
     def _start(self, request: ChatRequest, admitted: Admitted, choice: int, caller: object, places: int) -> Generation:
         vocabulary = self._codec.vocabulary

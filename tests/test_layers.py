@@ -11,20 +11,26 @@ import pytest
 import mistral_serve
 
 PACKAGE = Path(mistral_serve.__file__).parent
-TOP = ["__main__", "entrypoints", "llm", "admission", "generation", "loading"]
-TEXT_BRANCH = ["chat", "media"]
-TENSOR_BRANCH = ["engine", "model", "kernels", "weights", "hardware"]
-SHARED = {
-    "concurrency",
-    "errors",
-    "host",
-    "json_text",
-    "logs",
-    "paging",
-    "schemas",
-    "settings",
-    "small_files",
-    "tokens",
+# What each layer may import, and through them all that they may.
+BELOW = {
+    "__main__": {"entrypoints"},
+    "entrypoints": {"batch"},
+    "batch": {"protocols"},
+    "protocols": {"llm"},
+    "llm": {"admission", "generation"},
+    "admission": {"chat", "engine"},
+    "generation": {"chat", "engine"},
+    "chat": {"documents"},
+    "documents": {"runtime"},
+    "engine": {"model", "checkpoint"},
+    "model": {"kernels"},
+    "kernels": {"quant"},
+    "checkpoint": {"quant"},
+    "quant": {"runtime"},
+    "runtime": {"schemas", "settings"},
+    "schemas": {"errors"},
+    "settings": {"errors"},
+    "errors": set(),
 }
 
 # By their names within the package, such as "engine.step". The package's own __init__ only re-exports.
@@ -60,18 +66,14 @@ def layer(module):
 
 
 def may_import(importer):
-    for chain in (TOP, TEXT_BRANCH, TENSOR_BRANCH):
-        if importer in chain:
-            branches = TEXT_BRANCH + TENSOR_BRANCH if chain is TOP else []
-            return {*chain[chain.index(importer) :], *branches, *SHARED}
-    return SHARED
+    return {importer}.union(*map(may_import, BELOW[importer]))
 
 
 def test_every_module_has_a_layer():
-    assert set(map(layer, MODULES)) == {*TOP, *TEXT_BRANCH, *TENSOR_BRANCH, *SHARED}
+    assert set(map(layer, MODULES)) == set(BELOW)
 
 
-def test_imports_run_down_and_the_two_branches_do_not_meet():
+def test_imports_run_one_way():
     assert len(EDGES) > 300
     assert [(module, target) for module, target in EDGES if layer(target) not in may_import(layer(module))] == []
 
@@ -80,21 +82,23 @@ def test_there_is_no_circle():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(MODULES)
 
 
-def test_only_the_tensor_branch_imports_torch():
+def test_only_the_branch_from_the_engine_down_imports_torch():
     heavy = {"torch", "bitsandbytes", "triton"}
-    importers = {layer(module) for module, tree in MODULES.items() if heavy & set(map(layer, imported_names(tree)))}
-    assert importers == set(TENSOR_BRANCH)
+    importers = {module for module, tree in MODULES.items() if heavy & set(map(layer, imported_names(tree)))}
+    importers |= {module for module, target in EDGES if target == "runtime.hardware"}
+
+    assert set(map(layer, importers - {"runtime.hardware"})) <= {"engine", "model", "kernels", "checkpoint", "quant"}
 
 
-def test_entry_points_share_only_formats_and_reach_the_engine_only_through_llm():
+def test_the_outer_layers_reach_the_engine_only_through_llm_and_entry_points_not_each_other():
     def entry_point(module):
         return module.split(".")[1] if module.startswith("entrypoints.") else None
 
     for module, target in EDGES:
-        if entry_point(module):
-            assert layer(target) not in ("admission", "loading", "engine", "model", "kernels"), (module, target)
+        if layer(module) in ("entrypoints", "batch", "protocols"):
+            assert layer(target) not in ("admission", "engine", "model", "kernels"), (module, target)
         if entry_point(module) not in (None, "cli"):  # which launches the others
-            assert entry_point(target) in (None, "formats", entry_point(module)), (module, target)
+            assert entry_point(target) in (None, entry_point(module)), (module, target)
 
 
 def test_no_module_touches_a_private_name_of_another():

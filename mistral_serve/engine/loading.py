@@ -1,9 +1,9 @@
-"""From settings to the two halves of an `LLM`: a codec and a running engine."""
+"""From settings to a running engine. Importing this does not import torch, so the disk can work while that does."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from mistral_serve.chat import Codec
-from mistral_serve.chat.check import require_fit_for_chat
 from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import reading_ahead
 from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, find_checkpoint
@@ -14,9 +14,11 @@ from mistral_serve.settings import Settings
 if TYPE_CHECKING:
     from mistral_serve.engine.thread import EngineThread
 
+Chat = TypeVar("Chat")
 
-def load(settings: Settings) -> tuple[str, Codec, "EngineThread"]:
-    """The model's name, its codec and its engine."""
+
+def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> tuple[str, Chat, "EngineThread"]:
+    """The model's name, what `read_chat_format` makes of its folder and name, and its engine."""
     with reading_ahead(likely_folder(settings)):
         # These import torch.
         from mistral_serve.checkpoint.source import read_tensors
@@ -27,14 +29,13 @@ def load(settings: Settings) -> tuple[str, Codec, "EngineThread"]:
         checkpoint = _find(settings)
         if checkpoint.revision is None:  # a folder, so its weights are there already
             check_prepared(checkpoint.folder)
-        require_fit_for_chat(checkpoint.folder, checkpoint.name)
+        chat = read_chat_format(checkpoint.folder, checkpoint.name)
         require_room(servable_config(checkpoint.folder, settings), settings)
-        codec = Codec(checkpoint.folder, settings)
 
         checkpoint = _with_weights(checkpoint, settings)
         # A prepared folder has a config of its own, which says that it is in 4-bit.
         config = servable_config(checkpoint.folder, settings)
-        return checkpoint.name, codec, start_engine(config, read_tensors(checkpoint, config, settings), settings)
+        return checkpoint.name, chat, start_engine(config, read_tensors(checkpoint, config, settings), settings)
 
 
 def _require_gpu_for_the_default_model(settings: Settings) -> None:
