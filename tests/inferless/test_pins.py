@@ -27,14 +27,10 @@ def test_the_pins_are_inside_pyprojects_ranges():
 
 def test_every_library_that_the_app_can_import_is_pinned():
     package = ROOT / "mistral_serve"
-    sources = [path for path in package.rglob("*.py") if "entrypoints" not in path.relative_to(package).parts]
-    in_the_app = (
-        "inferless/flags.py",
-        "inferless/replica.py",
-        "protocols/flat_fields.py",
-        "protocols/answer_bounds.py",
-    )
-    sources += [package / "entrypoints" / name for name in in_the_app]
+    outer = {"batch", "entrypoints", "protocols"}
+    sources = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in outer]
+    sources += [package / "entrypoints" / "inferless" / name for name in ("flags.py", "replica.py")]
+    sources += [package / "protocols" / name for name in ("flat_fields.py", "answer_bounds.py")]
     modules = set(REQUIRED_MODULES)
     for node in (node for path in [ROOT / "app.py", *sources] for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):
