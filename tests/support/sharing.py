@@ -31,7 +31,7 @@ class _Borrowed:
 def lending(llm):
     """In this block, `LLM(settings)` borrows the engine of `llm`."""
 
-    def load(settings):
+    def load(settings, read_chat_format):
         asked, loaded = (each.model_dump(exclude=OUTSIDE_THE_ENGINE) for each in (settings, llm.settings))
         assert asked == loaded, "these settings need another engine"
         return llm.model_name, Codec(find_checkpoint(settings, weights=False).folder, settings), _Borrowed(llm._engine)
