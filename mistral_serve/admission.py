@@ -49,7 +49,7 @@ class Admission:
         constraints = await self._constraints(request, rules, choices)
         if prompt.images:
             await self._check_pictures(pages)
-        return Admitted(prompt, max_tokens, constraints)
+        return Admitted(prompt.salted(request.cache_salt), max_tokens, constraints)
 
     async def tokenize(self, request: ChatRequest) -> list[int]:
         pages = await self._fetch(request)

@@ -249,3 +249,21 @@ def test_with_no_gpu_the_default_model_is_neither_downloaded_nor_swapped(monkeyp
         LLM()
     with pytest.raises(SetupError, match="no CUDA GPU"):
         LLM(Settings(model="demo", device="cuda"))
+
+
+def test_requests_share_cached_blocks_and_pictures_only_under_one_salt(miniature_llm, monkeypatch):
+    tower, encoded = miniature_llm._engine.engine.pictures.tower, []
+    monkeypatch.setattr(tower, "encode", lambda pixels, encode=tower.encode: encoded.append(1) or encode(pixels))
+    messages = [
+        {"role": "user", "content": [pictures.image_part(pictures.noise(61, 59)), "A secret of some length. " * 8]}
+    ]
+
+    def work(**salt):
+        before, reply = len(encoded), miniature_llm.chat(messages, max_tokens=3, temperature=0, **salt)
+        return reply.cached_tokens > 0, len(encoded) - before, reply.text
+
+    cached, encodings, texts = zip(
+        work(cache_salt="a"), work(cache_salt="b"), work(), work(cache_salt="a"), strict=True
+    )
+
+    assert (cached, encodings, len(set(texts))) == ((False, False, False, True), (1, 1, 1, 0), 1)

@@ -65,7 +65,9 @@ class Codec:
                 self._encoder.encode_text(text, request.add_special_tokens) if isinstance(text, str) else text
             )
 
-        turns = framed_turns(request, self._thinking, self._settings.max_json_depth)
+        turns = framed_turns(
+            request, self._thinking, self._encoder.default_system_prompt, self._settings.max_json_depth
+        )
         turns = merge([self._with_pages(turn, pages) for turn in turns], ())
         turns, tools = self._tool_format.for_encoder(turns, tools)
         encoded = self._encoder.encode(turns, tools, continuing=bool(begun_reply(request)))

@@ -1,7 +1,6 @@
 """What a request says outside its messages' text, put into words that the model reads."""
 
 from dataclasses import replace
-from typing import Any
 
 from mistral_serve.chat.grammar.outline import outline
 from mistral_serve.chat.thinking import Thinking
@@ -13,7 +12,8 @@ from mistral_serve.schemas.json_text import parse_json, write_json
 _VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Give thorough, detailed answers."}
 
 
-def framed_turns(request: ChatRequest, thinking: Thinking | None, max_json_depth: int) -> list[Turn]:
+def framed_turns(request: ChatRequest, thinking: Thinking | None, usual_prompt: str, max_json_depth: int) -> list[Turn]:
+    """`usual_prompt` is the chat template's own system prompt, if it has one."""
     # A lone assistant is told its name once. With the name before each of its turns, it would write that too.
     assistants = {message.name for message in request.messages if message.role == "assistant"} - {""}
     named_roles = ("system", "user", "assistant") if len(assistants) > 1 else ("system", "user")
@@ -23,11 +23,18 @@ def framed_turns(request: ChatRequest, thinking: Thinking | None, max_json_depth
 
     if thinking and thinking.default_prompt and request.think and all(turn.role != "system" for turn in turns):
         turns = [thinking.default_prompt, *turns]
-    if len(assistants) == 1:
-        turns = with_system_note(turns, f"Your name is {assistants.pop()}.")
-    for note in (_VERBOSITY[request.verbosity], _schema_note(request.json_schema, max_json_depth)):
-        turns = with_system_note(turns, note) if note else turns
-    return turns
+    name_note = f"Your name is {assistants.pop()}." if len(assistants) == 1 else ""
+    notes = [note for note in (name_note, _VERBOSITY[request.verbosity]) if note]
+    if (notes or request.json_schema is not None) and usual_prompt and all(turn.role != "system" for turn in turns):
+        notes.insert(0, usual_prompt)  # the template writes it only where there is no system turn
+    for note in notes:
+        turns = with_system_note(turns, note)
+    if request.json_schema is None:
+        return turns
+    # Unseen, a schema leaves the model to fill its first field without knowing of the rest. It goes first, since nearer
+    # to the answer a small model copies from it.
+    schema = parse_json(write_json(request.json_schema, "json_schema", max_json_depth), "json_schema")
+    return [Turn("system", [f"Answer with JSON of this type:\n{outline(schema)}"]), *turns]
 
 
 def begun_reply(request: ChatRequest) -> str:
@@ -59,11 +66,3 @@ def _as_written(part: TurnPart, thinking: Thinking | None) -> TurnPart:
     if not isinstance(part, Thought):
         return part
     return thinking.written(part.text) if thinking else f"(Thinking: {part.text})"
-
-
-def _schema_note(schema: dict[str, Any] | None, max_json_depth: int) -> str:
-    """A model that met a schema only token by token would fill its first field without knowing of the rest."""
-    if schema is None:
-        return ""
-    schema = parse_json(write_json(schema, "json_schema", max_json_depth), "json_schema")
-    return f"Answer with JSON of this type:\n{outline(schema)}"

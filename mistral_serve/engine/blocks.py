@@ -13,7 +13,7 @@ def block_key(sequence: Sequence, index: int) -> bytes:
     keys = sequence.block_keys
     while len(keys) <= index:
         start, end = len(keys) * BLOCK_SIZE, (len(keys) + 1) * BLOCK_SIZE
-        parent = keys[-1] if keys else bytes(32)
+        parent = keys[-1] if keys else sequence.prompt.root_key
         pictures = b"".join(image.digest for image in sequence.images_within(start, end))
         keys.append(hashlib.sha256(parent + array("q", sequence.token_ids[start:end]).tobytes() + pictures).digest())
     return keys[index]
@@ -39,8 +39,7 @@ class BlockPool:
 
     def allocate(self) -> int:
         block, _ = self._free.popitem(last=False)
-        if block in self._key_of:
-            del self._block_of[self._key_of.pop(block)]
+        self._forget(block)
         self._holders[block] = 1
         return block
 
@@ -53,6 +52,12 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
 
+    def withdraw(self, blocks: list[int]) -> list[int]:
+        """Take a sequence's blocks out of the prefix cache, and return those that no other sequence holds."""
+        for block in blocks:
+            self._forget(block)
+        return [block for block in blocks if self._holders[block] == 1]
+
     def release(self, blocks: list[int]) -> None:
         # From the end, so that a prefix loses its tail before its head.
         for block in reversed(blocks):
@@ -60,3 +65,7 @@ class BlockPool:
             if not self._holders[block]:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._key_of)
+
+    def _forget(self, block: int) -> None:
+        if block in self._key_of:
+            del self._block_of[self._key_of.pop(block)]

@@ -107,7 +107,9 @@ class Grammars:
             if self._tables is None:
                 spelt = _Tokens(self.vocabulary, self.size)
                 tokenizer = LLTokenizer(TokenizerWrapper(spelt), eos_token=sorted(self.vocabulary.stop_ids))
-                self._tables = _Tables(tokenizer, NumberLimit(spelt.tokens), Boundaries(spelt.tokens))
+                self._tables = _Tables(
+                    tokenizer, NumberLimit(spelt.tokens), Boundaries(spelt.tokens, self.vocabulary.encode)
+                )
             return self._tables
 
     def matcher(self, grammar: Grammar) -> LLMatcher:

@@ -12,11 +12,16 @@ from mistral_serve.engine.constraints import Masks, next_masks
 from mistral_serve.engine.history import History
 from mistral_serve.engine.logprobs import report
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
+from mistral_serve.errors import EngineError
 from mistral_serve.runtime.hardware import upload
 
 GROUP = 256  # tokens; see `_draw`
 
 Step = Callable[[Tensor, list[Sequence]], Tensor]  # from some rows of scores and their sequences, a result for each
+
+
+class NotFinite(EngineError):
+    """Logits that hold NaN or infinity, from which any token would be junk."""
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
@@ -26,8 +31,8 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     _on_rows(penalized, _penalize, scores, sequences, out=scores)
     for row, sequence in enumerate(sequences):
         if sequence.sampling.bias:
-            token_ids, offsets = sequence.sampling.bias
-            scores[row].index_add_(0, upload(token_ids, scores.device), upload(offsets, scores.device, np.float32))
+            biased, offsets = sequence.sampling.bias
+            scores[row].index_add_(0, upload(biased, scores.device), upload(offsets, scores.device, np.float32))
     constraints = {row: sequence.constraint for row, sequence in enumerate(sequences) if sequence.constraint}
     among_allowed = logits
     if constraints:
@@ -43,7 +48,10 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
         rows = [row for row in range(len(sequences)) if cutoffs[row] == cutoff]
         _on_rows(rows, draw, scores, sequences, out=chosen)
 
-    return report(chosen.tolist(), logits, among_allowed, sequences)  # the step's one wait for the device
+    token_ids = chosen.where(logits.amax(dim=1).isfinite(), -1).tolist()  # the step's one wait for the device
+    if -1 in token_ids:
+        raise NotFinite("the model computed NaN or infinity for this request; its weights may need another dtype")
+    return report(token_ids, logits, among_allowed, sequences)
 
 
 def _cutoff(sampling: Sampling) -> Literal["greedy", "top_k", "top_p", "none"]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mistral_serve.engine.logprobs import score_prompt
 from mistral_serve.engine.pictures import Pictures, PictureWork
-from mistral_serve.engine.sampling import sample
+from mistral_serve.engine.sampling import NotFinite, sample
 from mistral_serve.engine.scheduler import Chunk, Plan, Scheduler
 from mistral_serve.engine.sequence import Sequence, Token
 from mistral_serve.errors import EngineError, InvalidRequest
@@ -43,6 +43,8 @@ class Engine:
         return bool(outcome.picture or outcome.tokens)
 
     def finish(self, sequence: Sequence, error: Exception | None = None) -> None:
+        if isinstance(error, NotFinite):  # a NaN that stayed in the cache would spoil the block's next holder
+            self.runner.clear(self.scheduler.pool.withdraw(sequence.blocks))
         self.scheduler.remove(sequence)
         sequence.finish(error)
 
@@ -109,6 +111,8 @@ class Engine:
         if isinstance(error, InvalidRequest):
             return InvalidRequest(*error.args)
         log.error("A request failed in the engine", exc_info=error)
+        if isinstance(error, NotFinite):
+            return NotFinite(*error.args)
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return EngineError("memory ran out on this request; send less, or lower kv_cache_tokens or tokens_per_step")
         return EngineError(f"this request failed in the engine ({type(error).__name__}); the log has the details")

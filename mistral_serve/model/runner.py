@@ -23,3 +23,7 @@ class Runner:
                 if graph.fits(rows, context):
                     return graph.run(spans)
         return self.decoder.forward(mixed_batch(spans, self.decoder.kernels, self.decoder.device), self.cache)
+
+    def clear(self, blocks: list[int]) -> None:
+        for layer in self.cache:
+            layer[blocks] = 0

@@ -63,6 +63,7 @@ class Options(Lenient):
     seed: Integer | None = None
     stop: list[Annotated[Text, Field(max_length=1000)]] = Field(default=[], max_length=64)
     ignore_eos: bool = Field(default=False, description="Go on to the token limit, for benchmarks.")
+    cache_salt: Text = Field(default="", max_length=1000, description="Cached work is shared only under equal salts.")
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod

@@ -1,7 +1,8 @@
 """What `chat` hands to `engine`. The two share these types and nothing else."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +20,13 @@ class PromptImage:
 class Prompt:
     token_ids: list[int]
     images: tuple[PromptImage, ...] = ()
+    root_key: bytes = bytes(32)  # what the names of its cached blocks start from
+
+    def salted(self, salt: str) -> "Prompt":
+        """It shares no cached block or picture with a prompt of another salt, so neither can tell of the other."""
+        root = hashlib.sha256(salt.encode()).digest()
+        images = [replace(image, digest=hashlib.sha256(root + image.digest).digest()) for image in self.images]
+        return Prompt(self.token_ids, tuple(images), root)
 
 
 @dataclass(frozen=True, eq=False)

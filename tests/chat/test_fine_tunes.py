@@ -169,3 +169,12 @@ def test_check_does_not_pass_a_tower_whose_tekken_json_cannot_see(tmp_path, caps
 
     assert main(["check", "--model", str(tmp_path)]) == 1
     assert "no settings for images, so every picture fails" in capsys.readouterr().err
+
+
+def test_a_schema_does_not_displace_the_templates_own_system_prompt(tmp_path):
+    default = "{% if messages[0].role != 'system' %}[SYSTEM_PROMPT]You file tickets.[/SYSTEM_PROMPT]{% endif %}"
+    codec = Codec(fine_tune(tmp_path, 7, models.MISTRAL_TEMPLATE.replace("<s>", "<s>" + default)), Settings())
+
+    prompt = shown(codec, encode(codec, user("Q"), json_schema={"type": "boolean"}).token_ids)
+
+    assert prompt.endswith("boolean\n\nYou file tickets.[/SYSTEM_PROMPT][INST]Q[/INST]")

@@ -46,12 +46,12 @@ def test_verbosity_is_put_in_words(codec):
     assert ("brief" in low, medium, "detailed" in high) == (True, prompt(codec, user("Q")), True)
 
 
-def test_a_schema_is_shown_if_it_has_a_description_anywhere(codec):
-    described = record(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": BOOLEAN | {"description": "If it is paid."}}}
+def test_a_schema_is_always_shown_with_its_descriptions(codec):
+    described = record(paid={"$ref": "#/$defs/A"}) | {"$defs": {"A": BOOLEAN | {"description": "If it is paid."}}}
     history = [system("Be brief."), user("Q")]
 
-    assert json.dumps(described) in prompt(codec, *history, json_schema=described).partition("Be brief.")[2]
-    assert prompt(codec, *history, json_schema=record(description=BOOLEAN)) == prompt(codec, *history)
+    assert "If it is paid." in prompt(codec, *history, json_schema=described)
+    assert "{paid: boolean, due: boolean}" in prompt(codec, *history, json_schema=record(paid=BOOLEAN, due=BOOLEAN))
 
 
 @pytest.mark.parametrize(("marks", "options"), [({"prefix": True}, {}), ({}, {"continue_final_message": True})])

@@ -106,6 +106,7 @@ def test_no_control_token_or_spare_row_may_stand_in_a_string(codec, grammars):
 NUMBER, NULL = {"type": "number"}, {"type": "null"}
 LOOK_AHEAD = matching("^(?!x).$")
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+DECIMAL_OF_5_DIGITS = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 UUID = "123e4567-e89b-{}2d3-a456-426614174000"
 OPEN = record(a=whole(0, 9)) | {"additionalProperties": True}
 BETWEEN = {"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 2}
@@ -148,10 +149,7 @@ BETWEEN = {"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 2}
         ({"type": "object", "propertyNames": among("a.b", "c")}, '{"c": 1, "a.b": 2}', '{"a-b": 1}'),
         ({"type": "object", "propertyNames": matching("^[A-Z[]+$")}, '{"A[": 1}', '{"a": 1}'),
         ({"propertyNames": {"$ref": "#/$defs/Key"}, "$defs": {"Key": among("a")}}, '{"a": 1}', '{"b": 1}'),
-        ({"anyOf": [LOOK_AHEAD, NUMBER, NULL]}, "1.5", '"x"'),
-        ({"anyOf": [{"not": {}}, among("a")]}, '"a"', '"b"'),
-        ({"anyOf": [record(a={"$ref": "#/$defs/A"}), BOOLEAN], "$defs": {"A": LOOK_AHEAD}}, "true", '{"a": "x"}'),
-        ({"anyOf": [{"anyOf": [LOOK_AHEAD, NULL]}, record(a={"anyOf": [LOOK_AHEAD, BOOLEAN]})]}, '{"a": true}', '"x"'),
+        ({"anyOf": [NUMBER, matching(DECIMAL_OF_5_DIGITS), NULL]}, "1.5", '"1.5"'),
         (formatted("time"), '"23:59:59Z"', '"23:59:60Z"'),
         (whole(0, 2**63 - 1), "9007199254740991", "9223372036854775808"),
         ({"type": "array", "uniqueItems": False, "x-guidance": {"whitespace_flexible": True}}, "[1, 1]", "[1,  1]"),
@@ -179,8 +177,20 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         (matching("^(?=a).*$"), "pattern"),
         (matching("("), "pattern"),
         ({"anyOf": [LOOK_AHEAD, NULL]}, "pattern"),
+        ({"anyOf": [LOOK_AHEAD, NUMBER]}, "pattern"),
+        ({"anyOf": [matching(DECIMAL_OF_5_DIGITS), whole(0, 9)]}, "pattern"),
+        ({"anyOf": [several(text()) | {"uniqueItems": True}, whole(0, 9)]}, "uniqueItems"),
+        ({"anyOf": [record(a={"$ref": "#/$defs/A"}), BOOLEAN], "$defs": {"A": LOOK_AHEAD}}, "pattern"),
+        ({"number": "A-17", "customer": "Ada", "total": 12.5}, "sample record"),
+        ({"title": "Dune", "year": 1965, "items": [{"name": "a"}]}, "sample record"),
+        ({"total": NUMBER}, "`total` is no keyword"),
+        (record(address={"street": "string", "city": "string"}), "`street` is no keyword"),
+        ({"type": "object", "total": NUMBER}, "put fields in `properties`"),
+        ({"type": "object", "properties": {"a": BOOLEAN}, "requierd": ["a"]}, "did you mean `required`"),
+        (record(a={"type": "string", "max_length": 3}), "did you mean `maxLength`"),
+        (record(a={"tpye": "string"}), "did you mean `type`"),
+        ({"type": "object", "Properties": {"a": BOOLEAN}}, "did you mean `properties`"),
         (record(a={"anyOf": [LOOK_AHEAD, BOOLEAN]}, b=LOOK_AHEAD, optional=["b"]), "pattern"),
-        (matching("[" * 400_000), "pattern"),
         (matching(r"^a\x01$"), "pattern"),
         (formatted("regex"), "format"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
@@ -211,11 +221,26 @@ def test_what_cannot_be_enforced_is_refused_by_its_keyword(miniature_llm, schema
     assert "%json" not in refusal.value.cause
 
 
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"x-order": 1, "$comment": "a", "nullable": False, "example": 1, "deprecated": True},
+        {"markdownDescription": "a", "errorMessage": {"type": "a"}, "enumNames": ["A"], "propertyOrdering": ["a"]},
+        {"unit": "kg", "dtype": "int8", "tsType": "A", "formatMinimum": "1", "ui:widget": "a", "maxDigits": 5},
+    ],
+)
+def test_extension_keywords_and_the_empty_schema_pass(codecs, grammars, extras):
+    schema = record(a=BOOLEAN | extras, b={}, c={"description": "Anything.", "unit": "kg"}) | extras
+
+    assert accepts(codecs["miniature"], grammars, request(json_schema=schema), '{"a": true, "b": [], "c": 1}')
+    assert accepts(codecs["miniature"], grammars, request(json_schema={}), "1")
+
+
 def writable(codec, grammars, schema, reply):
     """How much of a reply passes the masks, a character at a time."""
     constraint = constraint_for(codec, grammars, request(json_schema=schema))
-    for length, character in enumerate(reply):
-        [token_id] = codec.vocabulary.encode(character)
+    for match in re.finditer(r'\["| "|.', reply):  # but for two pairs that are never written apart
+        length, [token_id] = match.start(), codec.vocabulary.encode(match[0])
         if not allowed(codec, constraint)[token_id]:
             return reply[:length]
         constraint.advance(token_id)
@@ -263,6 +288,11 @@ def test_nothing_is_fetched(codecs):
         assert grammar_of(codecs["miniature"], request(json_schema={"$schema": url, "$id": url, "type": "null"}))
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_a_pattern_of_unclosed_classes_is_refused(codecs):
+    with pytest.raises(InvalidRequest, match="pattern"):
+        grammar_of(codecs["miniature"], request(json_schema=matching("[" * 400_000)))
 
 
 def chain(length):

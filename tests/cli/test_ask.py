@@ -79,6 +79,8 @@ def test_an_answer_of_one_token_has_no_speed(cli):
 def test_the_answer_fits_a_schema_file(cli, tmp_path):
     (tmp_path / "schema.json").write_text('{"enum": [{"city": "Köln"}]}', encoding="utf-8-sig")
     assert json.loads(cli("ask", "Where?", "--json-schema", tmp_path / "schema.json")[1]) == {"city": "Köln"}
+    status, _, err = cli("ask", "Where?", "--json-schema", tmp_path / "schema.json", "--max-tokens", "2")
+    assert (status, "error: --max-tokens: the JSON was cut off" in err) == (1, True)
 
 
 def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_all(cli, tmp_path, monkeypatch):

@@ -42,6 +42,21 @@ def test_a_fault_in_one_request_spares_its_neighbours(engine, faulty):
         bad.result(timeout=0)
 
 
+@pytest.mark.parametrize("settings", [{}, {"dtype": "auto", "quantization": "nf4"}], ids=["exact", "our kernels"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "top_k": 5}], ids=["greedy", "sampled"])
+def test_nan_fails_its_request_and_leaves_no_trace_in_the_cache(miniature, settings, sampling):
+    engine, prompts = engine_for(miniature, kv_cache_tokens=64, **settings), [[1, 2000], [1, 3000]]
+    expected = generate(engine, prompts, 20)
+    engine.runner.decoder.embeddings[77] = torch.nan
+
+    for _ in range(2):  # the second must not find the first one's blocks
+        _, bad = submit(engine, [77, *random_ids(40)], 6, **sampling)
+        assert generate(engine, prompts[:1], 6) == [expected[0][:6]]
+        with pytest.raises(EngineError, match="NaN"):
+            bad.result(timeout=0)
+    assert generate(engine, prompts, 20) == expected
+
+
 def test_a_cancelled_request_gets_no_further_step(engine):
     running, first = submit(engine, [1], 2000, temperature=1)
     for _ in range(3):

@@ -34,8 +34,15 @@ def mapped(monkeypatch):
     return requests
 
 
-def test_the_request_class_and_the_translation_have_the_same_fields_and_defaults():
-    assert RequestObjects().model_dump() == FlatFields().model_dump()
+def test_the_request_class_and_the_translation_have_the_same_fields_and_the_class_no_defaults():
+    assert RequestObjects().model_dump() == dict.fromkeys(FlatFields.model_fields)
+
+
+@pytest.mark.parametrize("name", ["image_url", "promt"])
+def test_an_unknown_field_is_refused_by_name(miniature_llm, name):
+    with pytest.raises(ValueError, match=name):
+        RequestObjects(**{name: "a"})
+    assert serving(miniature_llm).infer([{name: "a"}])[0]["generated_text"] == f"{name}: no such option"
 
 
 def test_importing_the_app_loads_nothing_that_the_clis_environment_lacks():
@@ -53,7 +60,7 @@ def test_a_replica_starts_from_its_variables_and_finalize_frees_it(miniature, mo
     model.finalize()  # as after a start that failed
 
     model.initialize()
-    response = model.infer(RequestObjects())
+    response = model.infer(RequestObjects(max_tokens=100))
     engine_threads = [thread for thread in set(threading.enumerate()) - before if "engine" in thread.name]
     llm = weakref.ref(model.llm)
     model.finalize()
@@ -120,8 +127,17 @@ def test_an_answer_fits_json_schema(miniature_llm):
     assert (json.loads(response.generated_text), response.finish_reason) == ({"ok": 1}, "stop")
 
 
+def test_the_default_limit_holds_the_record_of_a_full_page(miniature_llm, mapped):
+    line = {"description": "Shielded cable, 250 m", "quantity": 12, "unit_price": 1348.25, "total": 16179.5}
+    page = json.dumps({"number": "INV-2027-00417", "customer": "Brandt Logistik GmbH", "lines": [line] * 50})
+
+    serving(miniature_llm).infer(RequestObjects(json_schema='{"type": "null"}'))
+
+    assert len(miniature_llm._codec.vocabulary.encode(page)) < mapped[0].max_tokens
+
+
 def test_near_the_end_of_the_context_the_default_max_tokens_shrinks_and_another_is_refused(miniature):
-    fields = RequestObjects(prompt="word " * 200).model_dump()  # with every default filled in, as `infer` may get it
+    fields = RequestObjects(prompt="word " * 200).model_dump()  # with every None filled in, as `infer` may get it
     with LLM(Settings(model=str(miniature), kv_cache_tokens=256, quantization="none")) as llm:
         response = serving(llm).infer(RequestObjects(**fields))
         with pytest.raises(InvalidRequest, match=r"^max_tokens: "):
@@ -135,7 +151,7 @@ def test_a_pdf_is_read_as_the_python_api_reads_it(miniature_llm):
     content = [{"type": "file", "file": {"file_data": url}}, "Sum it up."]
 
     response = serving(miniature_llm).infer(
-        RequestObjects(prompt="Sum it up.", system_prompt="", image_urls=url, max_tokens=4, repetition_penalty=1)
+        RequestObjects(prompt="Sum it up.", system_prompt="", image_urls=url, max_tokens=4)
     )
 
     reply = miniature_llm.chat([{"role": "user", "content": content}], max_tokens=4, temperature=0)
@@ -148,11 +164,11 @@ def test_a_pdf_is_read_as_the_python_api_reads_it(miniature_llm):
         ({}, ["user"], 4096),
         ({"max_tokens": 100}, ["user"], 100),
         ({"system_prompt": "Be brief."}, ["system", "user"], 4096),
-        ({"think": False}, ["system", "user"], 100),
+        ({"think": False}, ["system", "user"], 3072),
     ],
 )
-def test_the_tutorials_defaults_let_a_reasoning_model_think(reasoner_llm, mapped, fields, roles, max_tokens):
-    response = serving(reasoner_llm).infer(RequestObjects(**fields, repetition_penalty=1))
+def test_the_defaults_let_a_reasoning_model_think(reasoner_llm, mapped, fields, roles, max_tokens):
+    response = serving(reasoner_llm).infer(RequestObjects(**fields))
 
     (request,) = mapped
     assert ([message.role for message in request.messages], request.max_tokens) == (roles, max_tokens)
@@ -167,6 +183,7 @@ BAD = [
     ({"prompt": "word " * 9000}, "prompt: .*context"),
     ({"max_tokens": 9000}, "max_tokens: .*ask for fewer$"),
     ({"json_schema": '{"type": "sandwich"}'}, "json_schema: "),
+    ({"json_schema": '{"const": "one two three"}', "max_tokens": 2}, "max_tokens: the JSON was cut off after 2 tokens"),
 ]
 
 

@@ -28,27 +28,34 @@ def outline(**fields):
 
 
 @pytest.mark.parametrize("fields", [{}, dict.fromkeys(FlatFields.model_fields), {"messages": "", "image_urls": " "}])
-def test_a_missing_null_or_blank_field_takes_the_tutorials_default(fields):
-    tutorials = ChatRequest(
-        messages=[
-            {"role": "system", "content": "You are a conversational agent that always answers straight to the point."},
-            {"role": "user", "content": "Give me 5 non-formal ways to say 'See you later' in French."},
-        ],
-        temperature=0,
-        top_p=0.1,
-        top_k=40,
-        repetition_penalty=1.18,
-        max_tokens=100,
-    )
+def test_a_missing_null_or_blank_field_has_the_default_of_every_other_way_in(fields):
+    messages = [
+        {"role": "system", "content": "You are a conversational agent that always answers straight to the point."},
+        {"role": "user", "content": "Give me 5 non-formal ways to say 'See you later' in French."},
+    ]
+    request = to_chat_request(fields, SETTINGS)
 
-    assert to_chat_request(fields, SETTINGS).model_dump() == tutorials.model_dump()
+    assert request.model_dump() == ChatRequest(messages=messages, temperature=0, max_tokens=3072).model_dump()
+    assert (request.repetition_penalty, request.top_p, request.top_k) == (1, 1, 0)
 
 
-def test_every_sampling_field_is_passed_on_and_do_sample_decides_the_temperature():
-    sampling = {"temperature": 1.5, "top_p": 0.5, "top_k": 0, "repetition_penalty": 1.0, "max_tokens": 7, "seed": 0}
+def test_a_client_that_sends_every_field_gets_what_it_asks_for():
+    tutorials = {"temperature": 0.7, "top_p": 0.1, "top_k": 40, "repetition_penalty": 1.18, "max_tokens": 100}
 
-    assert to_chat_request({**sampling, "do_sample": True}, SETTINGS).model_dump(include=set(sampling)) == sampling
-    assert to_chat_request(sampling, SETTINGS).temperature == 0
+    assert to_chat_request({**tutorials, "do_sample": True}, SETTINGS).model_dump(include=set(tutorials)) == tutorials
+
+
+@pytest.mark.parametrize(
+    ("fields", "temperature"),
+    [({"temperature": 1.3}, 1.3), ({"temperature": 1.3, "do_sample": False}, 0), ({"do_sample": True}, 0.15)],
+)
+def test_a_temperature_takes_effect_unless_do_sample_is_false(fields, temperature):
+    assert to_chat_request(fields, SETTINGS).temperature == temperature
+
+
+@pytest.mark.parametrize(("fields", "parts"), [({"image_urls": "a"}, ["a", ""]), ({"json_schema": "{}"}, [""])])
+def test_a_picture_or_a_schema_is_not_given_the_sample_question(fields, parts):
+    assert outline(**fields)[-1] == ("user", parts)
 
 
 def test_messages_take_the_place_of_both_prompts_and_images_join_the_last_user_turn():
@@ -118,7 +125,7 @@ def test_a_later_error_names_what_the_caller_sent(fields, place, name):
     assert (error.field, error.cause, error.code) == (name, "why", "code")
 
 
-@given(st.text(), st.text(min_size=1))
+@given(st.text(min_size=1), st.text(min_size=1))
 def test_prompts_stay_text(prompt, system_prompt):
     assert outline(prompt=prompt, system_prompt=system_prompt) == [("system", [system_prompt]), ("user", [prompt])]
 

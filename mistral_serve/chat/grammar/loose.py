@@ -6,15 +6,16 @@ from typing import Any
 from mistral_serve.chat.grammar.json_schema import enforceable
 from mistral_serve.chat.grammar.keywords import is_enforceable_alone
 from mistral_serve.chat.grammar.references import referenced_by
-from mistral_serve.chat.grammar.walk import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, Schema, list_in, named_in, subschemas
+from mistral_serve.chat.grammar.walk import (
+    HOLD_NAMED_SCHEMAS,
+    HOLD_SCHEMAS,
+    KEYWORDS,
+    Schema,
+    list_in,
+    named_in,
+    subschemas,
+)
 from mistral_serve.errors import InvalidRequest
-
-# Those that llguidance can enforce, at least in part. Any other is dropped unread.
-_KEYWORDS = {
-    *HOLD_SCHEMAS, *HOLD_NAMED_SCHEMAS, "const", "enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxItems",
-    "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum", "multipleOf",
-    "nullable", "pattern", "propertyNames", "required", "type",
-}  # fmt: skip
 
 
 def enforceable_part(schema: Schema) -> Schema:
@@ -46,7 +47,7 @@ def _with_flat_definitions(schema: Schema) -> Schema:
     names: dict[int, str] = {}
     definitions = {}
     for node in nodes:
-        for key in node.keys() - _KEYWORDS:
+        for key in node.keys() - KEYWORDS - {"nullable"}:
             del node[key]
         target = targets.get(id(node))
         if isinstance(target, dict) and not _is_a_circle(node, targets):

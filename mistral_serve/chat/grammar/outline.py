@@ -30,7 +30,9 @@ def _value(node: Any, name: str, names: dict[str, str]) -> str:
     if not isinstance(node, dict):
         return "any" if node is True else _json(node)
     rest = dict(node)
-    if str(rest.get("title", "")).lower().replace(" ", "_") == name.lower():  # Pydantic gives each field such a title
+    if str(rest.get("title", "")).lower().replace(" ", "_") == name.lower().replace(
+        " ", "_"
+    ):  # Pydantic gives each field such a title
         rest.pop("title", None)
     shape = _take_shape(rest, name, names)
     notes = ", ".join(f"{key}: {_json(value)}" for key, value in rest.items())
@@ -55,7 +57,8 @@ def _take_shape(rest: Schema, name: str, names: dict[str, str]) -> str:
 
 def _take_kind(kind: str, rest: Schema, names: dict[str, str]) -> str:
     if kind == "array" and named_in(rest, "items"):
-        return f"[{_value(rest.pop('items'), '', names)}, ...]"
+        item = _value(rest.pop("items"), "", names)
+        return f"{item}[]" if item.isidentifier() or item.endswith("}") else f"({item})[]"
     if kind != "object" or not named_in(rest, "properties"):
         return kind
     required = set(map(str, list_in(rest, "required")))

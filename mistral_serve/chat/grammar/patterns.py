@@ -3,6 +3,7 @@
 import re
 
 UNWRITABLE = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # in JSON without \u
+DECIMAL = r"^(?!^[-+.]*$)"  # how Pydantic's pattern for a Decimal starts
 
 # An escape, or a class of characters. An unclosed class matches too, to keep this linear.
 _PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?")
@@ -10,7 +11,7 @@ _ESCAPES = {r"\<": "<", r"\>": ">", r"\Z": "$"}
 
 # llguidance has no look-ahead. For the starts that libraries write, a second pattern says as much.
 _LOOK_AHEADS = {
-    r"^(?!^[-+.]*$)": r"^[+-]?\d{1,20}(\.\d{1,20})?$",  # Pydantic's Decimal
+    DECIMAL: r"^[+-]?\d{1,20}(\.\d{1,20})?$",
     r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$",  # the email of zod 4.0
 }
 

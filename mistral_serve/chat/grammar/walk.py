@@ -10,6 +10,12 @@ Schema = dict[str, Any]
 HOLD_SCHEMAS = ("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
 HOLD_NAMED_SCHEMAS = ("patternProperties", "properties")
 HOLD_DEFINITIONS = ("$defs", "definitions")
+# Those that llguidance can enforce, at least in part.
+KEYWORDS = {
+    *HOLD_SCHEMAS, *HOLD_NAMED_SCHEMAS, "const", "enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxItems",
+    "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum", "multipleOf",
+    "pattern", "propertyNames", "required", "type",
+}  # fmt: skip
 
 
 def children(node: Schema, root: Schema) -> list[Schema]:

@@ -1,0 +1,49 @@
+"""What the model is shown of a schema."""
+
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field
+
+from mistral_serve.chat.grammar.outline import outline
+from mistral_serve.chat.grammar.walk import KEYWORDS, subschemas
+from tests.chat.realistic import SCHEMAS
+
+
+class Line(BaseModel):
+    unit_price: float = Field(ge=0, description='Before "tax".')
+
+
+class Invoice(BaseModel):
+    paid_by: Literal["cash", "card"] | None = None
+    lines: list[Line] = Field(alias="the lines")
+
+
+def test_a_pydantic_class():
+    assert outline(Invoice.model_json_schema()).splitlines() == [
+        '{paid_by?: "cash" | "card" | null (default: null), "the lines": Line[]} (title: "Invoice")',
+        r'where Line is {unit_price: number (description: "Before \"tax\".", minimum: 0)}',
+    ]
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_every_key_and_bound_is_there(name):
+    shown = outline(SCHEMAS[name])
+    for node in subschemas(SCHEMAS[name], SCHEMAS[name]):
+        bounds = node.keys() & {"description", "format", "maxItems", "maxLength", "maximum", "minimum", "pattern"}
+        assert [word for word in [*node.get("properties", {}), *bounds] if word.replace('"', r"\"") not in shown] == []
+
+
+WORDS = st.sampled_from([*sorted(KEYWORDS), "$defs", "$ref", "#/$defs/type", "title", "object", "array"])
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(WORDS, ANYTHING, max_size=3))
+def test_a_schema_that_is_yet_to_be_refused_has_one_too(schema):
+    assert outline(schema)

@@ -1,0 +1,34 @@
+"""From a document to its record, on a real model and our kernels, with no setting and no option changed."""
+
+import json
+import random
+
+import pytest
+
+pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
+
+from app import InferlessPythonModel, RequestObjects
+from benchmarks.fields import NULL, NUMBER, TEXT, invoice, record, right_fields
+
+INVOICES = [invoice(random.Random(seed)) for seed in range(8)]
+
+
+@pytest.fixture(scope="module")
+def app():
+    model = InferlessPythonModel(model="HuggingFaceTB/SmolLM2-360M-Instruct")
+    model.initialize()
+    yield model
+    model.finalize()
+
+
+@pytest.mark.parametrize("total", [NUMBER, {"anyOf": [TEXT, NULL]}], ids=["a number", "a string or null"])
+def test_seven_of_eight_invoices_give_the_right_record(app, total):
+    schema = json.dumps(record(number=TEXT, customer=TEXT, total=total))
+    prompts = [f"Extract the invoice number, the customer and the total.\n\n{text}" for text, _ in INVOICES]
+
+    responses = app.infer([RequestObjects(prompt=prompt, json_schema=schema) for prompt in prompts])
+
+    records = [json.loads(response.generated_text) for response in responses]
+    right = [all(right_fields(found, truth)) for found, (_, truth) in zip(records, INVOICES, strict=True)]
+    assert sum(right) >= 7, records
+    assert app.llm.stats().kernels["matmul"].startswith(("c-", "triton"))
