@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from mistral_serve.chat.grammar.outline import outline
+from mistral_serve.chat.grammar.outline import instruction
 from mistral_serve.chat.thinking import Thinking
-from mistral_serve.chat.turns import Thought, Turn, TurnPart, to_turns, with_system_note
+from mistral_serve.chat.turns import Thought, Turn, TurnPart, pictures_in, to_turns, with_system_note
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas import ChatRequest, Message, Part
 from mistral_serve.schemas.json_text import parse_json, write_json
@@ -31,10 +31,10 @@ def framed_turns(request: ChatRequest, thinking: Thinking | None, usual_prompt: 
         turns = with_system_note(turns, note)
     if request.json_schema is None:
         return turns
-    # Unseen, a schema leaves the model to fill its first field without knowing of the rest. It goes first, since nearer
-    # to the answer a small model copies from it.
+    # Unseen, a schema leaves the model to fill its first field without knowing of the rest. A small model copies from it,
+    # though, if it stands near the answer, or in braces beside a picture (benchmarks.fields, benchmarks.receipts).
     schema = parse_json(write_json(request.json_schema, "json_schema", max_json_depth), "json_schema")
-    return [Turn("system", [f"Answer with JSON of this type:\n{outline(schema)}"]), *turns]
+    return [Turn("system", [instruction(schema, in_words=bool(pictures_in(turns)))]), *turns]
 
 
 def begun_reply(request: ChatRequest) -> str:

@@ -160,7 +160,9 @@ def test_through_the_engine_a_score_is_the_values_share_of_the_models_own_probab
         return miniature_llm.chat([{"role": "user", "content": "Hi"}], json_schema=schema, seed=1, **options)
 
     digits = list(range(1, 10))  # one token each
-    own = {digit: math.exp(ask({"const": digit}, logprobs=True).logprobs[0].logprob) for digit in digits}
+    token_ids = {digit: miniature_llm._codec.vocabulary.encode(str(digit))[0] for digit in digits}
+    pushed = {digit: ask({"enum": digits}, logprobs=True, logit_bias={token_ids[digit]: 100}) for digit in digits}
+    own = {digit: math.exp(reply.logprobs[0].logprob) for digit, reply in pushed.items()}  # from before the bias
     reply = ask({"enum": digits}, confidence=True, temperature=temperature)
     assert reply.confidence == {(): pytest.approx(own[int(reply.text)] / sum(own.values()), rel=1e-3)}
 

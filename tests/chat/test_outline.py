@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from mistral_serve.chat.grammar.outline import outline
+from mistral_serve.chat.grammar.outline import instruction
 from mistral_serve.chat.grammar.walk import KEYWORDS, subschemas
 from tests.chat.realistic import SCHEMAS
 
@@ -22,15 +22,16 @@ class Invoice(BaseModel):
 
 
 def test_a_pydantic_class():
-    assert outline(Invoice.model_json_schema()).splitlines() == [
-        '{paid_by?: "cash" | "card" | null (default: null), "the lines": Line[]} (title: "Invoice")',
+    assert instruction(Invoice.model_json_schema()).splitlines()[1:] == [
+        '{paid_by?: "cash" | "card" | null (default: null), "the lines": Line[]}',
         r'where Line is {unit_price: number (description: "Before \"tax\".", minimum: 0)}',
     ]
 
 
+@pytest.mark.parametrize("in_words", [False, True])
 @pytest.mark.parametrize("name", SCHEMAS)
-def test_every_key_and_bound_is_there(name):
-    shown = outline(SCHEMAS[name])
+def test_every_key_and_bound_is_there(name, in_words):
+    shown = instruction(SCHEMAS[name], in_words=in_words)
     for node in subschemas(SCHEMAS[name], SCHEMAS[name]):
         bounds = node.keys() & {"description", "format", "maxItems", "maxLength", "maximum", "minimum", "pattern"}
         assert [word for word in [*node.get("properties", {}), *bounds] if word.replace('"', r"\"") not in shown] == []
@@ -46,4 +47,5 @@ ANYTHING = st.recursive(
 
 @given(st.dictionaries(WORDS, ANYTHING, max_size=3))
 def test_a_schema_that_is_yet_to_be_refused_has_one_too(schema):
-    assert outline(schema)
+    assert instruction(schema).startswith("Answer")
+    assert instruction(schema | {"type": "object"}, in_words=True).startswith("Answer")
