@@ -1,5 +1,5 @@
 # The HTTP server on a GPU. PyTorch's wheels bring CUDA's libraries, so the host needs only NVIDIA's driver and
-# container toolkit. docs/server.md has the commands, and tests/http/test_container.py runs what is written here.
+# container toolkit. docs/platforms.md has the commands, and tests/http/test_container.py runs what is written here.
 FROM python:3.12-slim
 
 # The kernels are compiled at first use: Triton's launcher on a GPU, and the 4-bit matmul on a CPU.

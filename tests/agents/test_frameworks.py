@@ -15,8 +15,8 @@ from tests.support.clients import run_client
 
 pytestmark = pytest.mark.slow
 
-PAGE = (Path(__file__).parents[2] / "docs" / "clients.md").read_text(encoding="utf-8")
-SNIPPETS = dict(re.findall(r"(?s)\n## ([^\n]+)\n[^#`]*(?:`[^`]+`[^#`]*)*```python\n(.*?)```", PAGE))
+PAGE = (Path(__file__).parents[2] / "docs" / "server.md").read_text(encoding="utf-8").split("## Clients")[1]
+SNIPPETS = dict(re.findall(r"(?s)\n### ([^\n]+)\n[^#`]*(?:`[^`]+`[^#`]*)*```python\n(.*?)```", PAGE))
 PRINTED = {
     "The openai client": r'snow=\w+\n\{"snow": ?\w+}',
     "OpenAI Agents SDK": r"looking up \w+\nIt snows\.",

@@ -20,7 +20,7 @@ from mistral_serve.runtime import hardware, host
 from mistral_serve.schemas.paging import BLOCK_SIZE
 from tests.support import cards, engines, family, models
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "plan.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
 META = torch.device("meta")
 
 
