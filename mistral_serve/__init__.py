@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mistral_serve.schemas import ChatRequest, Delta, Reply
     from mistral_serve.settings import Settings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "ChatRequest",

@@ -31,8 +31,8 @@ def framed_turns(request: ChatRequest, thinking: Thinking | None, usual_prompt: 
         turns = with_system_note(turns, note)
     if request.json_schema is None:
         return turns
-    # Unseen, a schema leaves the model to fill its first field without knowing of the rest. A small model copies from it,
-    # though, if it stands near the answer, or in braces beside a picture (benchmarks.fields, benchmarks.receipts).
+    # Unseen, a schema leaves the model to fill its first field without knowing of the rest. But a small model copies
+    # from it if it stands near the answer, or in braces beside a picture (benchmarks.fields, benchmarks.receipts).
     schema = parse_json(write_json(request.json_schema, "json_schema", max_json_depth), "json_schema")
     return [Turn("system", [instruction(schema, in_words=bool(pictures_in(turns)))]), *turns]
 
