@@ -1,4 +1,7 @@
-"""Async code for callers that block."""
+"""Async code for callers that block.
+
+Not anyio's portal: a lasting one hangs in a fork, and one for each call runs out of files when many threads wait.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The same work on many items, a bounded number at a time."""
+"""The same work on many items, a few at a time. anyio's task groups would hide our errors in an ExceptionGroup."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence

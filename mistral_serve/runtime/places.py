@@ -1,4 +1,4 @@
-"""A count of things in flight, shared by any number of threads and event loops."""
+"""A count of things in flight, shared by threads and event loops. A library's semaphore wakes only its own loop."""
 
 import asyncio
 import threading

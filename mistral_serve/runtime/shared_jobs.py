@@ -1,4 +1,4 @@
-"""Work that many callers ask for, done once."""
+"""Work that many callers ask for, done once. anyio's `lru_cache` starts again in each loop, and if the first leaves."""
 
 import asyncio
 import threading

@@ -4,7 +4,6 @@ import asyncio
 import math
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -21,10 +20,14 @@ class Workers:
 
     def __init__(self, name: str, threads_by_size: Mapping[float, int]) -> None:
         """Each entry is a lane: the largest job that it takes, and its threads. The last size is infinity."""
-        self._lanes = {size: _Lane(name, threads) for size, threads in threads_by_size.items()}
+        self._name = name
+        self._threads_by_size = threads_by_size
+        # By process too, since a fork inherits no thread, and a lock that one of them held would stay held.
+        self._lanes: dict[tuple[int, float], _Lane] = {}
 
     def submit(self, size: float, function: Callable[..., T], *arguments: Any) -> "Future[T]":
-        lane = next(lane for largest, lane in self._lanes.items() if size <= largest)
+        largest, threads = next(lane for lane in self._threads_by_size.items() if size <= lane[0])
+        lane = self._lanes.setdefault((os.getpid(), largest), _Lane(self._name, threads))
         return lane.submit(partial(function, *arguments))
 
     async def run(self, size: float, function: Callable[..., T], *arguments: Any) -> T:
@@ -32,16 +35,11 @@ class Workers:
 
 
 class _Lane:
-    """Not a ThreadPoolExecutor, which refuses all work once the main thread has ended, though other threads live on."""
+    """A ThreadPoolExecutor refuses work once the main thread has ended, and anyio's limiters serve one event loop."""
 
-    def __init__(self, name: str, max_threads: int) -> None:
+    def __init__(self, name: str, threads: int) -> None:
         self._name = name
-        self._max_threads = max_threads
-        self.reset()
-        _LANES.add(self)
-
-    def reset(self) -> None:
-        self._threads: list[threading.Thread] = []
+        self._unstarted = threads
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._changed = threading.Condition()
 
@@ -49,10 +47,9 @@ class _Lane:
         future: Future[T] = Future()
         with self._changed:
             self._jobs.append((future, job))
-            if len(self._threads) < self._max_threads:
-                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            if self._unstarted:
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                self._unstarted -= 1
             self._changed.notify_all()
         return future
 
@@ -63,7 +60,7 @@ class _Lane:
     def _run_next_job(self) -> bool:
         with self._changed:
             if not self._changed.wait_for(lambda: self._jobs, IDLE_SECONDS):
-                self._threads.remove(threading.current_thread())
+                self._unstarted += 1
                 return False
             future, job = self._jobs.popleft()
         if future.set_running_or_notify_cancel():
@@ -73,15 +70,6 @@ class _Lane:
                 future.set_exception(error)
         return True
 
-
-def _reset_lanes() -> None:
-    """A fork inherits no thread, and a lock that one of them held would stay held."""
-    for lane in _LANES:
-        lane.reset()
-
-
-_LANES: weakref.WeakSet[_Lane] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_reset_lanes)
 
 # For parsing, decoding base64 and tokenizing, by characters.
 TEXT_WORKERS = Workers("text", {30_000: 2, 300_000: 2, 3_000_000: 2, math.inf: 1})

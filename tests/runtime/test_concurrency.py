@@ -3,8 +3,9 @@ import math
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -78,6 +79,22 @@ def test_a_waiter_that_leaves_just_as_it_is_served_gives_its_place_back():
         assert (waiter.cancelled(), places.free) == (True, 1)
 
     asyncio.run(main())
+
+
+def test_a_place_that_another_thread_gives_back_wakes_its_waiter():
+    places = Places(1)
+    asyncio.run(places.take())
+
+    async def main():
+        waiter = asyncio.create_task(places.take())
+        await settle()
+        threading.Thread(target=places.give_back).start()
+        await waiter  # with no timer, which would wake this loop by itself
+
+    elsewhere = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
+    elsewhere.start()
+    elsewhere.join(20)
+    assert not elsewhere.is_alive()
 
 
 def test_results_keep_their_order_and_only_so_many_are_under_way():
@@ -186,6 +203,24 @@ def test_an_interrupt_of_a_caller_that_blocks_cancels_its_work(monkeypatch):
         wait_for(work())
 
     assert cancelled.wait(20)
+
+
+def test_callers_that_block_open_no_files_of_their_own():
+    before, everyone = psutil.Process().num_fds(), Future()
+    waiting = threading.Semaphore(0)
+
+    async def work():
+        waiting.release()
+        await asyncio.wrap_future(everyone)
+
+    with ThreadPoolExecutor(50) as pool:
+        for _ in range(50):
+            pool.submit(wait_for, work())
+        assert all(waiting.acquire(timeout=20) for _ in range(50))
+        opened = psutil.Process().num_fds() - before
+        everyone.set_result(None)
+
+    assert opened < 50
 
 
 def test_work_goes_on_in_a_fork_and_after_the_main_thread_has_ended():
