@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mistral_serve.batch.local_files import LocalFiles
 from mistral_serve.batch.prompts import Question
 from mistral_serve.errors import EngineError, FieldPath, InvalidRequest, MistralServeError, errors_renamed
-from mistral_serve.protocols.chat_replies import completion
+from mistral_serve.protocols.chat import completion
 from mistral_serve.protocols.chat_requests import read_request
 from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.runtime.many import for_each, in_order

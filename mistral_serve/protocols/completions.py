@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, StrictInt
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.protocols.chat_replies import Usage, finite, usage
+from mistral_serve.protocols.chat import Usage, finite, usage
 from mistral_serve.protocols.chat_requests import StreamOptions
 from mistral_serve.protocols.unsupported import UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.schemas import Count, Delta, Integer, Logprob, Options, Reply, Text, TextRequest, explained, validate

@@ -11,7 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from mistral_serve import Delta, InvalidRequest, Reply, Settings
 from mistral_serve.entrypoints.http import responses
-from mistral_serve.protocols import chat_replies, chat_requests, tensors
+from mistral_serve.protocols import chat as chat_replies
+from mistral_serve.protocols import chat_requests, tensors
 from mistral_serve.schemas import Logprob, ToolCall, ToolCallDelta
 from tests.http.helpers import HELLO, inputs
 

@@ -19,8 +19,8 @@ from mistral_serve.entrypoints.http.gate import Gate
 from mistral_serve.entrypoints.http.hang_ups import CancelOnHangUp
 from mistral_serve.entrypoints.http.memory import return_memory_when_quiet
 from mistral_serve.entrypoints.http.metrics import Metrics
-from mistral_serve.entrypoints.http.refusals import Refusal
 from mistral_serve.entrypoints.http.request_log import RequestLog
+from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:

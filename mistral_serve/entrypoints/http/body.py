@@ -6,8 +6,8 @@ from typing import Any
 import anyio
 from starlette.requests import Request
 
-from mistral_serve.entrypoints.http.refusals import Refusal
 from mistral_serve.errors import InvalidRequest, Overloaded
+from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from mistral_serve.entrypoints.http.refusals import Refusal
+from mistral_serve.protocols.refusals import Refusal
 
 # Hosts that no stranger's DNS server has a say in.
 FIXED_HOST = re.compile(r"[\d.]*|\[.*\]|(.+\.)?localhost")

@@ -8,9 +8,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mistral_serve.entrypoints.http.browsers import check_origin
-from mistral_serve.entrypoints.http.refusals import Refusal
 from mistral_serve.entrypoints.http.request_log import note_hang_up, note_refusal
 from mistral_serve.entrypoints.http.responses import events, json_response
+from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.settings import Settings
 
 

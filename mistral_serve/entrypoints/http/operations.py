@@ -7,8 +7,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mistral_serve.entrypoints.http.caller import TheService
-from mistral_serve.entrypoints.http.refusals import ErrorBody
 from mistral_serve.errors import EngineError
+from mistral_serve.protocols.refusals import ErrorBody
 
 PATHS = {"/health", "/ping", "/metrics"}
 

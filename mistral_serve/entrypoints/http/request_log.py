@@ -10,7 +10,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mistral_serve.entrypoints.http.page import MARKDOWN_PATH
-from mistral_serve.entrypoints.http.refusals import Refusal
+from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.runtime.logs import key_values, timestamp
 from mistral_serve.settings import Settings
 

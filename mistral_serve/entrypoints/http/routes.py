@@ -8,23 +8,23 @@ from fastapi import APIRouter, Depends, Path, Response
 from fastapi.security import HTTPBearer
 
 from mistral_serve.entrypoints.http.caller import Caller, Stream, TheCaller, TheService
-from mistral_serve.entrypoints.http.refusals import ErrorBody
 from mistral_serve.entrypoints.http.responses import event_stream, json_response
 from mistral_serve.entrypoints.http.spec import takes
 from mistral_serve.errors import MistralServeError, errors_renamed
+from mistral_serve.protocols import chat as chat_replies
 from mistral_serve.protocols import (
-    chat_replies,
     chat_requests,
     completions,
     flat_fields,
     model_cards,
-    responses_replies,
     responses_requests,
     tables,
     tensors,
     tokenize,
 )
+from mistral_serve.protocols import responses as responses_replies
 from mistral_serve.protocols.chat_requests import ChatCompletionRequest
+from mistral_serve.protocols.refusals import ErrorBody
 from mistral_serve.runtime.workers import TEXT_WORKERS
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.settings import Settings

@@ -19,7 +19,8 @@ from mistral_serve.entrypoints.mlflow.workers import become_the_serving_worker
 from mistral_serve.errors import InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
 from mistral_serve.llm import LLM
-from mistral_serve.protocols import chat_replies, chat_requests, tables
+from mistral_serve.protocols import chat as chat_replies
+from mistral_serve.protocols import chat_requests, tables
 from mistral_serve.protocols.chat_requests import ChatCompletionRequest
 from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from mistral_serve.protocols.chat_replies import logprob_entry
+from mistral_serve.protocols.chat import logprob_entry
 from mistral_serve.protocols.responses_requests import Item, ResponsesRequest
 from mistral_serve.schemas import Delta, Logprob, Reply, ToolCallDelta
 
