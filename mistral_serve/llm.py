@@ -3,6 +3,7 @@
 docs/python.md lists the methods that users may rely on. The others serve our own entry points.
 """
 
+import time
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ class LLM:
         self.settings = settings or Settings.parse({})
         self.model_name, self._codec, self._engine = load(self.settings, self._open_codec)
         self.context_length = self._engine.context_length
+        self.loaded_at = int(time.time())
         self._grammars = Grammars(self._codec.vocabulary, self._engine.vocabulary_size)
         self._admission = Admission(self.settings, self._codec, self._grammars, self.context_length)
         self._places = Places(self.settings.max_in_flight)

@@ -1,1 +1,1 @@
-"""Wire formats, with no transport. Each reads a `ChatRequest`, writes a `Reply`, and names errors in its own terms."""
+"""Wire formats, with no transport. Each is a `WireFormat` in a file of its own, and `formats` lists those served."""

@@ -1,13 +1,79 @@
-"""OpenAI's chat format on the way out: a completion, or the chunks of a stream."""
+"""OpenAI's chat format. The HTTP server, MLflow's chat model and the lines of a batch file share it."""
 
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import NotRequired, TypedDict
 
-from mistral_serve.schemas import Confidence, Delta, FinishReason, Logprob, Reply, ToolCall, ToolCallDelta
+from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
+from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
+from mistral_serve.protocols.unsupported import THINKING_OFF, UNSUPPORTED, refuse_unsupported, without
+from mistral_serve.schemas import ChatRequest, Count, Delta, FinishReason, Integer, Lenient, Logprob, Reply, sent_as
+from mistral_serve.schemas.reply import Confidence, ToolCallDelta
+
+# OpenAI's and Mistral's names for fields of ChatRequest. Where a request has both names, theirs wins.
+ALIASES = {"max_tokens": "max_completion_tokens", "seed": "random_seed"}
+
+
+class StreamOptions(Lenient):
+    include_usage: bool = False
+
+
+class NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field(alias="schema", description="Always enforced, whatever `strict` says.")
+    description: Annotated[Any, sent_as(str)] = None
+
+    def described(self) -> dict[str, Any]:
+        texts = [text for text in (self.description, self.definition.get("description")) if text]
+        return (
+            self.definition | {"description": "\n".join(dict.fromkeys(map(str, texts)))} if texts else self.definition
+        )
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama.cpp's clients put it
+
+    def required_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        if self.json_schema:
+            return self.json_schema.described()
+        if self.definition is not None:
+            return self.definition
+        if self.type == "json_object":
+            return {"type": "object"}
+        raise InvalidRequest(("response_format", "json_schema"), 'is required, as {"name": ..., "schema": {...}}')
+
+
+class ChatCompletionRequest(ChatRequest):
+    """An option that would change the answer and is not built is refused by name. Other keys are ignored."""
+
+    model_config = ConfigDict(
+        extra="ignore",
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}]},
+    )
+
+    model: Annotated[Any, sent_as(str)] = Field(default=None, description="Any name reaches the loaded model.")
+    max_completion_tokens: Count | None = Field(default=None, description="The newer name of `max_tokens`.")
+    random_seed: Integer | None = Field(default=None, description="Mistral's name for `seed`.")
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    n: Count = Field(default=1, description="How many answers to give. At most `max_in_flight`.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if any(data.get(name) in values for name, values in THINKING_OFF.items()):
+            data["think"] = False
+        overruled = {name for name, alias in ALIASES.items() if alias in data}
+        may_be_empty = ("n", "stream", "response_format", "min_p", "logit_bias", "continue_final_message", "verbosity")
+        left_empty = {name for name in may_be_empty if data.get(name) in ("", [], {})}
+        return {name: value for name, value in data.items() if name not in overruled and name not in left_empty}
 
 
 class CalledFunction(TypedDict):
@@ -54,78 +120,89 @@ class Completion(TypedDict):
     usage: Usage
 
 
-def completion(model_name: str, replies: Sequence[Reply]) -> Completion:
-    """The body of an answer that is not streamed, with one choice for each reply."""
-    return {
-        "id": _new_id(),
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model_name,
-        "choices": [_choice(index, reply) for index, reply in enumerate(replies)],
-        "usage": usage(replies),
-    }
+class Chat(WireFormat):
+    """OpenAI's chat completions."""
 
+    routes = {"/v1/chat/completions": "chat_completions"}
+    takes, gives, may_stream = ChatCompletionRequest, Completion, True
 
-class ChunkBuilder:
-    """The chunks of one stream: `opening` and then `of_delta` for each choice, and last `closing`."""
-
-    def __init__(self, model_name: str, include_usage: bool = False) -> None:
-        self._include_usage = include_usage
-        self._head: dict[str, Any] = {
-            "id": _new_id(),
-            "object": "chat.completion.chunk",
-            "created": int(time.time()),
-            "model": model_name,
-        }
-        if include_usage:
+    def parse(self, body: Body) -> list[ChatRequest]:
+        continues = body.get("continue_final_message") is True
+        refuse_unsupported(body, without(UNSUPPORTED, "add_generation_prompt") if continues else UNSUPPORTED)
+        with errors_renamed(lambda error: error.at(*_inside_function(error.path))):
+            given = ChatCompletionRequest.parse(body, max_parts=self.settings.max_parts)
+        if given.top_logprobs and not given.logprobs:
+            raise InvalidRequest("top_logprobs", "needs `logprobs` to be true")
+        self.choices, self.stream = given.n, given.stream
+        self._head = head("chatcmpl", "chat.completion.chunk", self.model_name)
+        if given.stream_options.include_usage:
             self._head["usage"] = None
 
-    def opening(self, index: int = 0) -> dict[str, Any]:
-        return self._chunk(index, {"role": "assistant", "content": ""})
+        self._aliases = {name: alias for name, alias in ALIASES.items() if alias in given.model_fields_set}
+        names = (ChatRequest.model_fields.keys() & given.model_fields_set) | self._aliases.keys()
+        fields = {name: getattr(given, self._aliases.get(name, name)) for name in names}
+        if (schema := given.response_format.required_schema()) is not None:
+            fields["json_schema"] = schema
+            self._aliases["json_schema"] = "response_format"
+        return [ChatRequest.model_construct(**fields)]  # each is validated already
 
-    def of_delta(self, delta: Delta, index: int = 0) -> list[dict[str, Any]]:
+    def rename_error(self, error: InvalidRequest, index: int = 0) -> InvalidRequest:
+        name, *rest = _inside_function(error.path)
+        return error.at(self._aliases.get(str(name), name), *rest)
+
+    def whole(self, replies: Replies) -> dict[str, Any]:
+        return completion(self.model_name, replies[0])
+
+    def opening(self) -> list[Event]:
+        return [self._chunk(choice, {"role": "assistant", "content": ""}) for choice in range(self.choices)]
+
+    def of_delta(self, delta: Delta, choice: int) -> list[Event]:
         """No chunk for a token that shows nothing yet, and one more for the token that ends the choice."""
         news: dict[str, Any] = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
         if delta.text or delta.logprob:
             news["content"] = delta.text
         if delta.tool_calls:
             news["tool_calls"] = _call_pieces(delta.tool_calls)
-        chunks = [self._chunk(index, news, delta.logprob)] if news else []
+        logprobs = _logprobs([delta.logprob] if delta.logprob else None)
+        chunks = [self._chunk(choice, news, logprobs=logprobs)] if news else []
         if delta.finish_reason:
-            chunks.append(self._chunk(index, {}, finish_reason=delta.finish_reason))
-        if delta.confidence:
-            chunks[-1]["choices"][0]["confidence"] = _by_pointer(delta.confidence)
+            chunks.append(self._chunk(choice, {}, finish_reason=delta.finish_reason, **_confidence(delta.confidence)))
         return chunks
 
-    def closing(self, replies: Sequence[Reply]) -> list[dict[str, Any]]:
-        return [{**self._head, "choices": [], "usage": usage(replies)}] if self._include_usage else []
+    def closing(self, choices: Sequence[Reply]) -> list[Event]:
+        return [self._head | {"choices": [], "usage": usage(choices)}] if "usage" in self._head else []
 
-    def _chunk(
-        self, index: int, delta: dict[str, Any], logprob: Logprob | None = None, finish_reason: str | None = None
-    ) -> dict[str, Any]:
-        logprobs = _logprobs([logprob] if logprob else None)
-        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return {**self._head, "choices": [choice]}
+    def _chunk(self, index: int, delta: dict[str, Any], **more: Any) -> Event:
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **more}
+        return self._head | {"choices": [choice]}
 
 
-def _new_id() -> str:
-    return f"chatcmpl-{uuid.uuid4().hex}"
+def completion(model_name: str, replies: Sequence[Reply]) -> dict[str, Any]:
+    choices = [
+        {"index": index, "message": _message(reply), "logprobs": _logprobs(reply.logprobs)}
+        | {"finish_reason": reply.finish_reason, **_confidence(reply.confidence)}
+        for index, reply in enumerate(replies)
+    ]
+    return head("chatcmpl", "chat.completion", model_name) | {"choices": choices, "usage": usage(replies)}
 
 
-def _choice(index: int, reply: Reply) -> Choice:
-    choice = Choice(
-        index=index, message=_message(reply), logprobs=_logprobs(reply.logprobs), finish_reason=reply.finish_reason
-    )
-    if reply.confidence:
-        choice["confidence"] = _by_pointer(reply.confidence)
-    return choice
+def head(id_start: str, kind: str, model_name: str) -> dict[str, Any]:
+    return {"id": f"{id_start}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model_name}
 
 
-def _by_pointer(confidence: Confidence) -> dict[str, float]:
-    def step(key: str | int) -> str:
-        return "/" + str(key).replace("~", "~0").replace("/", "~1")
+def _inside_function(path: FieldPath) -> FieldPath:
+    """OpenAI keeps the fields of a tool and of a call one level down, under `function`."""
+    match path:
+        case (*_, "tools" | "tool_calls", int(), "name" | "description" | "parameters" | "arguments"):
+            return (*path[:-1], "function", path[-1])
+    return path
 
-    return {"".join(map(step, path)): value for path, value in confidence.items()}
+
+def _confidence(confidence: Confidence | None) -> dict[str, Any]:
+    def pointer(path: FieldPath) -> str:
+        return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+
+    return {"confidence": {pointer(path): value for path, value in confidence.items()}} if confidence else {}
 
 
 def _message(reply: Reply) -> AnswerMessage:
@@ -134,12 +211,11 @@ def _message(reply: Reply) -> AnswerMessage:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
         message["content"] = reply.text or None
-        message["tool_calls"] = [_call(call) for call in reply.tool_calls]
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in reply.tool_calls
+        ]
     return message
-
-
-def _call(call: ToolCall) -> AnswerToolCall:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _call_pieces(pieces: Sequence[ToolCallDelta]) -> list[dict[str, Any]]:

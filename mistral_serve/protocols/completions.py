@@ -2,20 +2,18 @@
 
 import codecs
 import math
-import time
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, StrictInt
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.protocols.chat import Usage, finite, usage
-from mistral_serve.protocols.chat_requests import StreamOptions
+from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
+from mistral_serve.protocols.chat import StreamOptions, Usage, finite, head, usage
 from mistral_serve.protocols.unsupported import UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.schemas import Count, Delta, Integer, Logprob, Options, Reply, Text, TextRequest, explained, validate
-from mistral_serve.settings import Settings
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 MAX_HELD = 8_000_000  # the prompts' characters or ids, times `n`, times the scores that are reported for each
@@ -49,34 +47,6 @@ class CompletionRequest(Options):
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
-    @property
-    def requests(self) -> list[TextRequest]:
-        fields = {name: getattr(self, name) for name in [*Options.model_fields, "echo", "add_special_tokens"]}
-        fields |= {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs or 0}
-        # The engine draws a token at least. And as a default counts as not asked for, it shrinks to fit the context.
-        fields["max_tokens"] = DEFAULT_MAX_TOKENS if self.max_tokens is None else max(self.max_tokens, 1)
-        given = self.model_fields_set & fields.keys()
-        return [TextRequest.model_construct(given, prompt=prompt, **fields) for prompt in self.prompts]
-
-    def rename_error(self, index: int, error: InvalidRequest) -> InvalidRequest:
-        return error.at("prompt", index) if error.path == ("prompt",) and len(self.prompts) > 1 else error
-
-
-def read_request(body: Mapping[str, Any], settings: Settings) -> CompletionRequest:
-    refuse_unsupported(body, _UNSUPPORTED)
-    request = validate(CompletionRequest, {**body, "logprobs": None} if body.get("logprobs") is False else body)
-    if len(request.prompts) * request.n > settings.max_parts:
-        raise InvalidRequest("prompt", f"a request may ask for {settings.max_parts:,} answers (max_parts)")
-    scores = 1 + (request.logprobs or 0) if request.echo else 1
-    if sum(map(len, request.prompts)) * request.n * scores > MAX_HELD:
-        cause = (
-            f"the prompts' length, times `n` and the `logprobs` for each token, may be {MAX_HELD:,}; split the request"
-        )
-        raise InvalidRequest("prompt", cause)
-    if request.stream and len(request.prompts) > 1:
-        raise InvalidRequest("prompt", "a stream takes one prompt; send a request for each, or leave `stream` out")
-    return request
-
 
 class TextLogprobs(TypedDict):
     tokens: list[str]
@@ -101,46 +71,63 @@ class TextCompletion(TypedDict):
     usage: Usage | None
 
 
-class Writer:
-    """One request's answer: `whole`, or a chunk `of_delta` for each delta and then `closing`."""
+class Completions(WireFormat):
+    """OpenAI's completions: a prompt is continued as it stands, with no chat format around it."""
 
-    def __init__(self, request: CompletionRequest, model_name: str) -> None:
-        self._request = request
-        self._model_name = model_name
-        self._id, self._created = f"cmpl-{uuid.uuid4().hex}", int(time.time())
-        self._choices = [_Choice(request, prompt) for prompt in request.prompts for _ in range(request.n)]
+    routes = {"/v1/completions": "completions"}
+    takes, gives, may_stream = CompletionRequest, TextCompletion, True
 
-    def whole(self, prompts: Sequence[Sequence[Reply]]) -> TextCompletion:
-        replies = [reply for choices in prompts for reply in choices]
+    def parse(self, body: Body) -> list[TextRequest]:
+        refuse_unsupported(body, _UNSUPPORTED)
+        given = validate(CompletionRequest, {**body, "logprobs": None} if body.get("logprobs") is False else body)
+        _check_size(given, self.settings.max_parts)
+        self._given, self.choices, self.stream = given, given.n, given.stream
+        self._head = head("cmpl", "text_completion", self.model_name)
+        self._texts = [_Choice(given, prompt) for prompt in given.prompts for _ in range(given.n)]
+
+        fields = {name: getattr(given, name) for name in [*Options.model_fields, "echo", "add_special_tokens"]}
+        fields |= {"logprobs": given.logprobs is not None, "top_logprobs": given.logprobs or 0}
+        # The engine draws a token at least. And as a default counts as not asked for, it shrinks to fit the context.
+        fields["max_tokens"] = DEFAULT_MAX_TOKENS if given.max_tokens is None else max(given.max_tokens, 1)
+        asked = given.model_fields_set & fields.keys()
+        return [TextRequest.model_construct(asked, prompt=prompt, **fields) for prompt in given.prompts]
+
+    def rename_error(self, error: InvalidRequest, index: int = 0) -> InvalidRequest:
+        return error.at("prompt", index) if error.path == ("prompt",) and len(self.requests) > 1 else error
+
+    def whole(self, replies: Replies) -> dict[str, Any]:
         choices = [
-            self._choices[index].go_on(index, reply.echo, reply.text, reply.logprobs or [], reply.finish_reason)
-            for index, reply in enumerate(replies)
+            self._texts[index].go_on(index, reply.echo, reply.text, reply.logprobs or [], reply.finish_reason)
+            for index, reply in enumerate(chain(*replies))
         ]
-        return self._body(choices, self._usage(prompts))
+        return self._head | {"choices": choices, "usage": self._usage(*replies)}
 
-    def of_delta(self, delta: Delta, index: int) -> list[TextCompletion]:
+    def of_delta(self, delta: Delta, choice: int) -> list[Event]:
         logprobs = [delta.logprob] if delta.logprob else []
-        choice = self._choices[index].go_on(index, delta.echo, delta.text, logprobs, delta.finish_reason)
-        return [self._body([choice])] if choice["text"] or logprobs or delta.finish_reason else []
+        news = self._texts[choice].go_on(choice, delta.echo, delta.text, logprobs, delta.finish_reason)
+        shows = news["text"] or logprobs or delta.finish_reason
+        return [self._head | {"choices": [news], "usage": None}] if shows else []
 
-    def closing(self, replies: Sequence[Reply]) -> list[TextCompletion]:
-        return [self._body([], self._usage([replies]))] if self._request.stream_options.include_usage else []
+    def closing(self, choices: Sequence[Reply]) -> list[Event]:
+        counts = self._head | {"choices": [], "usage": self._usage(choices)}
+        return [counts] if self._given.stream_options.include_usage else []
 
-    def _usage(self, prompts: Sequence[Sequence[Reply]]) -> Usage:
+    def _usage(self, *prompts: Sequence[Reply]) -> Usage:
         counts = usage(*prompts)
-        if self._request.max_tokens == 0:
+        if self._given.max_tokens == 0:
             counts.update({"completion_tokens": 0, "total_tokens": counts["prompt_tokens"]})
         return counts
 
-    def _body(self, choices: list[TextChoice], counts: Usage | None = None) -> TextCompletion:
-        return TextCompletion(
-            id=self._id,
-            object="text_completion",
-            created=self._created,
-            model=self._model_name,
-            choices=choices,
-            usage=counts,
-        )
+
+def _check_size(request: CompletionRequest, max_parts: int) -> None:
+    if len(request.prompts) * request.n > max_parts:
+        raise InvalidRequest("prompt", f"a request may ask for {max_parts:,} answers (max_parts)")
+    scores = 1 + (request.logprobs or 0) if request.echo else 1
+    if sum(map(len, request.prompts)) * request.n * scores > MAX_HELD:
+        cause = f"the prompts' length, times `n` and the `logprobs` for each token, may be {MAX_HELD:,}"
+        raise InvalidRequest("prompt", f"{cause}; split the request")
+    if request.stream and len(request.prompts) > 1:
+        raise InvalidRequest("prompt", "a stream takes one prompt; send a request for each, or leave `stream` out")
 
 
 class _Choice:

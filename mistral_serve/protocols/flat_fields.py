@@ -1,29 +1,14 @@
 """Between the flat fields of app.py's RequestObjects and ResponseObjects, and our request and reply."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ConfigDict
 
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.protocols.answer_bounds import bounded, whole_text
-from mistral_serve.schemas import (
-    ChatRequest,
-    Integer,
-    Lenient,
-    Message,
-    Number,
-    Part,
-    Reply,
-    Text,
-    last_user_turn,
-    validate,
-)
+from mistral_serve.protocols.base import Body, Replies, WireFormat
+from mistral_serve.schemas import ChatRequest, Integer, Lenient, Message, Number, Part, Text, last_user_turn, validate
 from mistral_serve.schemas.json_text import check_depth, parse_json
-
-if TYPE_CHECKING:
-    from mistral_serve.settings import Settings
 
 # For a place in a ChatRequest, the field that the caller sent it in.
 Origins = dict[FieldPath, FieldPath]
@@ -57,16 +42,42 @@ class FlatFields(Lenient):
         return self.temperature is None if self.do_sample is None else not self.do_sample
 
 
-@dataclass(frozen=True)
-class FlatRequest:
-    chat: ChatRequest
-    origins: Origins
+class FlatRequest(WireFormat):
+    """From the fields of RequestObjects, of which any may be missing or None, to those of ResponseObjects."""
 
-    def rename_error(self, error: InvalidRequest) -> InvalidRequest:
-        """An error that `LLM` raised for `chat`, under the name of what the caller sent."""
-        return error.at(*self.origins.get(error.path, error.path))
+    def parse(self, body: Body) -> list[ChatRequest]:
+        given, settings = validate(FlatFields, body), self.settings
+        turns = _json_value(given.messages, "messages", settings.max_json_depth)
+        urls = _image_urls(given.image_urls, settings.max_json_depth)
+        schema = _json_value(given.json_schema, "json_schema", settings.max_json_depth)
 
-    def write_reply(self, reply: Reply) -> dict[str, Any]:
+        self._origins: Origins = {}
+        if turns is None:
+            # A reasoning checkpoint's own system prompt makes it think, and is used only where there is no other.
+            usual = "" if self.reasons and given.think is not False else SYSTEM_PROMPT
+            system_prompt = usual if given.system_prompt is None else given.system_prompt
+            # The platform tests a deployment with a request that has nothing to answer.
+            prompt = given.prompt if given.prompt or urls or schema is not None else SAMPLE_QUESTION
+            turns, self._origins = _turns_of_prompts(system_prompt, prompt)
+        messages = ChatRequest.parse({"messages": turns}, max_parts=settings.max_parts).messages
+
+        if len(urls) > settings.max_images:  # here, because each costs far more to add than to send
+            cause = f"there are {len(urls):,} images, and the limit is {settings.max_images} (max_images)"
+            raise InvalidRequest(("image_urls", settings.max_images), cause)
+        if urls:
+            messages, self._origins = _with_images(messages, self._origins, urls)
+
+        options = {name: value for name, value in given if name in ChatRequest.model_fields}
+        chat = ChatRequest.parse(options | {"messages": messages, "json_schema": schema})
+        if given.greedy:  # only now, so that a temperature which is out of range is still refused
+            chat = chat.model_copy(update={"temperature": 0.0})
+        return [bounded(chat, reasons=self.reasons)]
+
+    def rename_error(self, error: InvalidRequest, index: int = 0) -> InvalidRequest:
+        return error.at(*self._origins.get(error.path, error.path))
+
+    def whole(self, replies: Replies) -> Body:
+        [[reply]] = replies
         return {
             "generated_text": whole_text(self.chat, reply),
             "finish_reason": reply.finish_reason,
@@ -75,35 +86,7 @@ class FlatRequest:
         }
 
 
-def read_request(fields: Mapping[str, Any], settings: "Settings", *, reasons: bool = False) -> FlatRequest:
-    """A field may be missing or None. `reasons` says that the model thinks before it answers."""
-    given = validate(FlatFields, fields)
-    max_depth = settings.max_json_depth
-    turns = _json_value(given.messages, "messages", max_depth)
-    urls = _image_urls(given.image_urls, max_depth)
-    schema = _json_value(given.json_schema, "json_schema", max_depth)
-
-    origins: Origins = {}
-    if turns is None:
-        # A reasoning checkpoint's own system prompt is what makes it think, and is used only where there is no other.
-        usual = "" if reasons and given.think is not False else SYSTEM_PROMPT
-        system_prompt = usual if given.system_prompt is None else given.system_prompt
-        # The platform tests a deployment with a request that has nothing to answer.
-        prompt = given.prompt if given.prompt or urls or schema is not None else SAMPLE_QUESTION
-        turns, origins = _turns_of_prompts(system_prompt, prompt)
-    messages = ChatRequest.parse({"messages": turns}, max_parts=settings.max_parts).messages
-
-    if len(urls) > settings.max_images:  # here, because each costs far more to add than to send
-        cause = f"there are {len(urls):,} images, and the limit is {settings.max_images} (max_images)"
-        raise InvalidRequest(("image_urls", settings.max_images), cause)
-    if urls:
-        messages, origins = _with_images(messages, origins, urls)
-
-    options = {name: value for name, value in given if name in ChatRequest.model_fields}
-    chat = ChatRequest.parse(options | {"messages": messages, "json_schema": schema})
-    if given.greedy:  # only now, so that a temperature which is out of range is still refused
-        chat = chat.model_copy(update={"temperature": 0.0})
-    return FlatRequest(bounded(chat, reasons=reasons), origins)
+read_request = FlatRequest
 
 
 def _turns_of_prompts(system_prompt: str, prompt: str) -> tuple[list[dict[str, str]], Origins]:

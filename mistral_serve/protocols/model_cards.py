@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Literal
 
 from typing_extensions import TypedDict
 
+from mistral_serve.protocols.base import WireFormat
+
 if TYPE_CHECKING:
     from mistral_serve.llm import LLM
 
@@ -31,14 +33,33 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
-def model_card(llm: "LLM", created: int) -> ModelCard:
-    return ModelCard(
-        id=llm.model_name,
-        object="model",
-        created=created,
-        owned_by="mistral-serve",
-        max_model_len=llm.context_length,
-        max_context_length=llm.context_length,
-        type="base",
-        capabilities=Capabilities(completion_chat=True, function_calling=True, reasoning=llm.reasons, vision=llm.sees),
-    )
+class Model(WireFormat):
+    """The loaded model, which every name reaches."""
+
+    routes = {"/v1/models/{name:path}": "model"}  # `path`, because a hub id has a slash
+    gives = ModelCard
+
+    @staticmethod
+    def describe(llm: "LLM") -> ModelCard:
+        can = Capabilities(completion_chat=True, function_calling=True, reasoning=llm.reasons, vision=llm.sees)
+        return ModelCard(
+            id=llm.model_name,
+            object="model",
+            created=llm.loaded_at,
+            owned_by="mistral-serve",
+            max_model_len=llm.context_length,
+            max_context_length=llm.context_length,
+            type="base",
+            capabilities=can,
+        )
+
+
+class Models(WireFormat):
+    """The one model that is loaded."""
+
+    routes = {"/v1/models": "models"}
+    gives = ModelList
+
+    @staticmethod
+    def describe(llm: "LLM") -> ModelList:
+        return {"object": "list", "data": [Model.describe(llm)]}

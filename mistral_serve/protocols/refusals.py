@@ -2,21 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from typing_extensions import NotRequired, TypedDict
+from typing_extensions import TypedDict
 
 from mistral_serve.errors import EngineError, InvalidRequest, Overloaded
 
 log = logging.getLogger(__name__)
-
-# MLflow's and Databricks' clients make their exceptions from these.
-MLFLOW_CODES = {
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    429: "REQUEST_LIMIT_EXCEEDED",
-    500: "INTERNAL_ERROR",
-    503: "TEMPORARILY_UNAVAILABLE",
-}
 
 
 class ErrorDetail(TypedDict):
@@ -27,30 +19,18 @@ class ErrorDetail(TypedDict):
 
 
 class ErrorBody(TypedDict):
-    """OpenAI's shape. On /invocations, MLflow's `error_code` and `message` stand beside it."""
-
     error: ErrorDetail
-    error_code: NotRequired[str]
-    message: NotRequired[str]
 
 
+@dataclass(eq=False)
 class Refusal(Exception):
     """An error that knows its HTTP status."""
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.message = message
-        self.param = param
-        self.code = code
-        self.headers = headers
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
@@ -66,14 +46,7 @@ class Refusal(Exception):
         log.error("a request failed on a fault of ours", exc_info=error)
         return cls(500, "the server failed on this request; its log has the cause", code="internal_error")
 
-    def body(self, path: str) -> ErrorBody:
-        body = ErrorBody(error=ErrorDetail(message=self.message, type=self._type(), param=self.param, code=self.code))
-        if path == "/invocations":
-            body["error_code"] = MLFLOW_CODES.get(self.status, "INVALID_PARAMETER_VALUE")
-            body["message"] = self.message
-        return body
-
-    def _type(self) -> str:
-        if self.status >= 500:
-            return "server_error"
-        return "rate_limit_error" if self.status == 429 else "invalid_request_error"
+    def body(self) -> ErrorBody:
+        callers_own = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        kind = "server_error" if self.status >= 500 else callers_own
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}

@@ -1,18 +1,23 @@
 """MLflow's table formats, from plain JSON values to requests. The logged model and `/invocations` share it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.answer_bounds import bounded, whole_text
-from mistral_serve.schemas import ChatRequest, Lenient, Reply, explained, sent_as, validate
+from mistral_serve.protocols.base import Body, Replies, WireFormat
+from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.refusals import ErrorBody, Refusal
+from mistral_serve.schemas import ChatRequest, Lenient, explained, sent_as, validate
 from mistral_serve.schemas.json_text import parse_json
-from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
 
 FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 # With their types in MLflow. Its params are scalars and flat lists, so the other fields come only as columns.
@@ -23,8 +28,10 @@ PARAMS = {
 }  # fmt: skip
 # Tables have data of their own under these names, so such a cell is an option only if it holds an option's value.
 COMMON_NAMES = ("confidence", "think", "verbosity")
-
-Row = Mapping[str, Any]
+ERROR_CODES = {
+    401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 429: "REQUEST_LIMIT_EXCEEDED", 500: "INTERNAL_ERROR",
+    503: "TEMPORARILY_UNAVAILABLE",
+}  # fmt: skip
 
 
 class RowRequest(ChatRequest):
@@ -77,39 +84,68 @@ class Predictions(TypedDict):
     predictions: list[str]
 
 
-def is_chat(body: Any) -> bool:
-    """Bare `messages` is a chat request, as it is to MLflow's scoring server. All else is a table."""
-    return isinstance(body, Mapping) and "messages" in body
+class InvocationError(ErrorBody):
+    """MLflow's and Databricks' clients make their exceptions from the two keys beside OpenAI's."""
+
+    error_code: str
+    message: str
 
 
-def read_rows(body: Any, settings: Settings, *, reasons: bool = False) -> list[ChatRequest]:
-    """One request for each conversation, in order. A model that `reasons` gets a larger bound by default."""
-    if not isinstance(body, Mapping) or sum(body.get(form) is not None for form in FORMATS) != 1:
-        raise InvalidRequest("request", f"send a JSON object with `messages`, or with just one of {', '.join(FORMATS)}")
-    table = validate(TableRequest, body)
-    params = {name: table.params[name] for name in PARAMS if not is_gap(table.params.get(name))}
+class Table(WireFormat):
+    """MLflow's format. A body with `messages` is a chat request, and can stream. Any other is a table."""
 
-    requests = []
-    rows = (row for record in table.records() for row in spread(record))
-    for index, row in enumerate(rows):
-        columns = {name: row[name] for name in ChatRequest.model_fields if _is_option(name, row.get(name))}
-        try:
-            requests.append(_request(params | columns, settings, reasons))
-        except InvalidRequest as error:
-            name = error.path[0]
-            if name in params and name not in columns:
-                raise error.at("params", *error.path) from None
-            raise in_row(index, error) from None
-    return requests
+    routes = {"/invocations": "invocations"}
+    takes, gives, refuses, may_stream = TableRequest | Chat.takes, Predictions | Chat.gives, InvocationError, True
 
+    @classmethod
+    def read(cls, body: Body, llm: "LLM") -> WireFormat:
+        return Chat.read(body, llm) if "messages" in body else super().read(body, llm)  # as MLflow's server has it
 
-def write_row(index: int, request: ChatRequest, reply: Reply) -> str:
-    with errors_renamed(partial(in_row, index)):
-        return whole_text(request, reply)
+    def parse(self, body: Body) -> list[ChatRequest]:
+        if sum(body.get(form) is not None for form in FORMATS) != 1:
+            cause = f"send a JSON object with `messages`, or with just one of {', '.join(FORMATS)}"
+            raise InvalidRequest("request", cause)
+        table = validate(TableRequest, body)
+        params = {name: table.params[name] for name in PARAMS if not is_gap(table.params.get(name))}
 
+        requests = []
+        for index, row in enumerate(row for record in table.records() for row in spread(record)):
+            columns = {name: row[name] for name in ChatRequest.model_fields if _is_option(name, row.get(name))}
+            try:
+                requests.append(self._request(params | columns))
+            except InvalidRequest as error:
+                in_params = error.path[0] in params.keys() - columns.keys()
+                raise error.at("params", *error.path) if in_params else self.rename_error(error, index) from None
+        return requests
 
-def in_row(index: int, error: InvalidRequest) -> InvalidRequest:
-    return error.at("rows", index, *error.path)
+    def rename_error(self, error: InvalidRequest, index: int = 0) -> InvalidRequest:
+        return error.at("rows", index, *error.path)
+
+    def whole(self, replies: Replies) -> Predictions:
+        texts = []
+        for index, [reply] in enumerate(replies):
+            with errors_renamed(partial(self.rename_error, index=index)):
+                texts.append(whole_text(self.requests[index], reply))
+        return {"predictions": texts}
+
+    @staticmethod
+    def error(refusal: Refusal) -> InvocationError:
+        code = ERROR_CODES.get(refusal.status, "INVALID_PARAMETER_VALUE")
+        return {**refusal.body(), "error_code": code, "message": refusal.message}
+
+    def _request(self, fields: dict[str, Any]) -> ChatRequest:
+        if isinstance(fields.get("messages"), str):
+            cause = "must be a list of messages, not a string; if it is JSON, json.loads it first"
+            raise InvalidRequest("messages", cause)
+        if isinstance(fields.get("json_schema"), str):  # SQL has no type for a schema but a string
+            fields["json_schema"] = parse_json(fields["json_schema"], "json_schema", self.settings.max_json_depth)
+        request = RowRequest.parse(fields, max_parts=self.settings.max_parts)
+        may_call_tools = request.tools and request.tool_choice != "none"
+        beyond_text = {"tools": may_call_tools, "logprobs": request.logprobs, "confidence": request.confidence}
+        for name, asked in beyond_text.items():
+            if asked:
+                raise InvalidRequest(name, "a row's answer is only its text; send a chat request instead")
+        return bounded(request, reasons=self.reasons)  # the whole table waits for its longest answer
 
 
 def is_gap(value: Any) -> bool:
@@ -117,7 +153,7 @@ def is_gap(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def spread(record: Row) -> Iterator[Row]:
+def spread(record: Body) -> Iterator[Body]:
     """MLflow makes one record of a dict of columns. Read it as pandas would: a list is a column, a scalar is shared."""
     conversations = record.get("messages")
     if not (conversations and isinstance(conversations, list) and all(isinstance(one, list) for one in conversations)):
@@ -144,17 +180,3 @@ def _join_cells(table: SplitTable) -> list[dict[str, Any]]:
         if len(cells) != len(table.columns):
             raise InvalidRequest(("rows", index), f"has {len(cells)} cells for {len(table.columns)} columns")
     return [dict(zip(table.columns, cells, strict=True)) for cells in table.data]
-
-
-def _request(fields: dict[str, Any], settings: Settings, reasons: bool) -> ChatRequest:
-    if isinstance(fields.get("messages"), str):
-        raise InvalidRequest("messages", "must be a list of messages, not a string; if it is JSON, json.loads it first")
-    if isinstance(fields.get("json_schema"), str):  # SQL has no type for a schema but a string
-        fields["json_schema"] = parse_json(fields["json_schema"], "json_schema", settings.max_json_depth)
-    request = RowRequest.parse(fields, max_parts=settings.max_parts)
-    may_call_tools = request.tools and request.tool_choice != "none"
-    beyond_text = {"tools": may_call_tools, "logprobs": request.logprobs, "confidence": request.confidence}
-    for name, asked in beyond_text.items():
-        if asked:
-            raise InvalidRequest(name, "a row's answer is only its text; send a chat request instead")
-    return bounded(request, reasons=reasons)  # the whole table waits for its longest answer

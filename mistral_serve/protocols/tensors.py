@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import NotRequired, TypedDict
 
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.protocols.flat_fields import FlatFields
-from mistral_serve.schemas import explained, sent_as, validate
+from mistral_serve.protocols.base import Body, Replies
+from mistral_serve.protocols.flat_fields import FlatFields, FlatRequest
+from mistral_serve.schemas import ChatRequest, explained, sent_as, validate
 
 EXAMPLE = '{"name": "prompt", "shape": [1], "datatype": "BYTES", "data": ["Hi"]}'
 
@@ -43,7 +44,21 @@ class InferResponse(TypedDict):
     outputs: list[OutputTensor]
 
 
-def read_inputs(body: Mapping[str, Any]) -> tuple[dict[str, Any], object]:
+class Tensors(FlatRequest):
+    """Inferless's format."""
+
+    routes = {"/v2/models/{name:path}/versions/1/infer": "infer_version_1", "/v2/models/{name:path}/infer": "infer"}
+    takes, gives = InferRequest, InferResponse
+
+    def parse(self, body: Body) -> list[ChatRequest]:
+        fields, self._id = read_inputs(body)
+        return super().parse(fields)
+
+    def whole(self, replies: Replies) -> InferResponse:
+        return write_outputs(super().whole(replies), self.model_name, self._id)
+
+
+def read_inputs(body: Body) -> tuple[dict[str, Any], object]:
     """The flat fields, and the request's id."""
     if not isinstance(body.get("inputs"), list):
         raise InvalidRequest("inputs", f"must be a list of inputs such as {EXAMPLE}")

@@ -1,15 +1,17 @@
 """vLLM's `/tokenize`: the token ids of a text, or of a conversation's whole prompt."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pydantic import ConfigDict, Field
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.protocols import chat_requests
+from mistral_serve.protocols.base import Body, WireFormat
+from mistral_serve.protocols.chat import Chat
 from mistral_serve.schemas import ChatRequest, Lenient, Text, TextRequest, validate
-from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
 
 
 class TokenizeText(Lenient):
@@ -25,13 +27,19 @@ class Tokens(TypedDict):
     tokens: list[int]
 
 
-def read_request(body: Mapping[str, Any], settings: Settings) -> ChatRequest:
-    if (body.get("messages") is None) == (body.get("prompt") is None):
-        raise InvalidRequest("body", "it needs either `prompt`, a text, or `messages`, as in a chat request")
-    if body.get("messages") is not None:
-        return chat_requests.read_request(body, settings).chat
-    return TextRequest(**validate(TokenizeText, body).model_dump())
+class Tokenize(WireFormat):
+    """The token ids of a text, or of the prompt that a chat request would get."""
 
+    routes = {"/tokenize": "tokenize"}
+    takes, gives = TokenizeText | Chat.takes, Tokens
 
-def write_tokens(token_ids: list[int], context_length: int) -> Tokens:
-    return Tokens(count=len(token_ids), max_model_len=context_length, tokens=token_ids)
+    def parse(self, body: Body) -> list[ChatRequest]:
+        if (body.get("messages") is None) == (body.get("prompt") is None):
+            raise InvalidRequest("body", "it needs either `prompt`, a text, or `messages`, as in a chat request")
+        if body.get("messages") is not None:
+            return [Chat(body, self.settings).chat]
+        return [TextRequest(**validate(TokenizeText, body).model_dump())]
+
+    async def answer(self, llm: "LLM", generate: object) -> Tokens:
+        token_ids = await llm.tokenize(self.chat)
+        return Tokens(count=len(token_ids), max_model_len=llm.context_length, tokens=token_ids)

@@ -11,14 +11,15 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from mistral_serve import Delta, InvalidRequest, Reply, Settings
 from mistral_serve.entrypoints.http import responses
-from mistral_serve.protocols import chat as chat_replies
-from mistral_serve.protocols import chat_requests, tensors
+from mistral_serve.protocols import tensors
+from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.unsupported import THINKING_OFF, UNSUPPORTED
 from mistral_serve.schemas import Logprob, ToolCall, ToolCallDelta
 from tests.http.helpers import HELLO, inputs
 
 SETTINGS = Settings()
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
-FIELDS = list(chat_requests.ChatCompletionRequest.model_fields)
+FIELDS = list(Chat.takes.model_fields)
 WORDS = st.sampled_from(
     ["type", "text", "role", "user", "content", "function", "name", "json_schema", "schema", "data"]
 )
@@ -29,11 +30,11 @@ JSON = st.recursive(
 
 
 def parse(**body):
-    request = chat_requests.read_request({"messages": HELLO, **body}, SETTINGS)
-    return SimpleNamespace(chat=request.chat, n=request.n, stream=request.stream, options=request.stream_options)
+    call = Chat({"messages": HELLO, **body}, SETTINGS)
+    return SimpleNamespace(chat=call.chat, n=call.choices, stream=call.stream, usage="usage" in call.opening()[0])
 
 
-@given(st.dictionaries(st.sampled_from([*FIELDS, *chat_requests.UNSUPPORTED]), JSON, max_size=3))
+@given(st.dictionaries(st.sampled_from([*FIELDS, *UNSUPPORTED]), JSON, max_size=3))
 def test_any_body_is_taken_or_refused_by_a_field_that_it_has(body):
     try:
         parse(**body)
@@ -45,7 +46,7 @@ def test_any_body_is_taken_or_refused_by_a_field_that_it_has(body):
 
 
 @given(
-    st.sets(st.sampled_from([*sorted(set(FIELDS) - {"messages"}), *chat_requests.UNSUPPORTED])),
+    st.sets(st.sampled_from([*sorted(set(FIELDS) - {"messages"}), *UNSUPPORTED])),
     st.dictionaries(st.text().map(lambda name: f"x_{name}"), JSON, max_size=3),
 )
 def test_nulls_and_unknown_keys_change_nothing(nulls, unknown):
@@ -89,9 +90,9 @@ def test_response_format_becomes_a_schema(response_format, schema):
     assert parse(response_format=response_format).chat.json_schema == schema
 
 
-@pytest.mark.parametrize("name", chat_requests.THINKING_OFF)
+@pytest.mark.parametrize("name", THINKING_OFF)
 def test_each_way_to_turn_thinking_off(name):
-    assert [parse(**{name: value}).chat.think for value in [None, *chat_requests.THINKING_OFF[name]]][:2] == [
+    assert [parse(**{name: value}).chat.think for value in [None, *THINKING_OFF[name]]][:2] == [
         True,
         False,
     ]
@@ -133,12 +134,12 @@ def test_the_client_adds_a_stream_up_to_the_unstreamed_answer(choices, random):
     replies, pending = [reply for reply, _ in choices], [iter(deltas) for _, deltas in choices]
     turns = [index for index, (_, deltas) in enumerate(choices) for _ in deltas]
     random.shuffle(turns)
-    builder = chat_replies.ChunkBuilder("m", include_usage=True)
-    chunks = [builder.opening(index) for index in range(len(choices))]
-    chunks += [chunk for index in turns for chunk in builder.of_delta(next(pending[index]), index)]
+    body = {"messages": HELLO, "n": len(choices), "stream_options": {"include_usage": True}}
+    call = Chat(body, SETTINGS, model_name="m")
+    chunks = call.opening() + [chunk for index in turns for chunk in call.of_delta(next(pending[index]), index)]
 
     reader = ChatCompletionStreamState()
-    for line in filter(None, responses.events(chunks + builder.closing(replies)).decode().splitlines()):
+    for line in filter(None, responses.events(chunks + call.closing(replies)).decode().splitlines()):
         reader.handle_chunk(ChatCompletionChunk.model_validate_json(line.removeprefix("data: ")))
 
     def gist(choice):
@@ -146,7 +147,7 @@ def test_the_client_adds_a_stream_up_to_the_unstreamed_answer(choices, random):
         return choice.message.content or "", calls, choice.finish_reason, choice.logprobs and choice.logprobs.content
 
     streamed = reader.current_completion_snapshot
-    whole = ChatCompletion.model_validate_json(json.dumps(chat_replies.completion("m", replies), allow_nan=False))
+    whole = ChatCompletion.model_validate_json(json.dumps(call.whole([replies]), allow_nan=False))
     assert [gist(choice) for choice in streamed.choices] == [gist(choice) for choice in whole.choices]
     assert [gist(choice)[0] for choice in whole.choices] == [reply.text for reply in replies]
     assert streamed.usage == whole.usage

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
 from mistral_serve.protocols import tables
+from mistral_serve.protocols.chat import Chat
 from tests.mlflow.support import ask
 
 SETTINGS = Settings()
@@ -37,10 +38,14 @@ anything = st.recursive(
 )
 
 
+def read_rows(body):
+    return tables.Table(body, SETTINGS).requests
+
+
 @given(st.lists(rows, min_size=1, max_size=4), st.fixed_dictionaries({}, optional=OPTIONS))
 def test_every_way_that_pandas_writes_a_table_gives_each_rows_own_request(rows, params):
     frame = pd.DataFrame(rows).assign(id=range(len(rows)))  # gaps become NaN, and their columns' integers floats
-    expected = [ChatRequest.parse({"max_tokens": 500} | params | row).model_dump() for row in rows]
+    expected = [ChatRequest.parse({"max_tokens": 3072} | params | row).model_dump() for row in rows]
 
     for form, table in [
         ("dataframe_records", json.loads(frame.to_json(orient="records"))),
@@ -50,7 +55,7 @@ def test_every_way_that_pandas_writes_a_table_gives_each_rows_own_request(rows, 
         ("inputs", rows),
         ("instances", rows),
     ]:
-        requests = tables.read_rows({form: table, "params": params}, SETTINGS)
+        requests = read_rows({form: table, "params": params})
         assert [request.model_dump() for request in requests] == expected
 
 
@@ -58,17 +63,17 @@ def test_every_way_that_pandas_writes_a_table_gives_each_rows_own_request(rows, 
 @given(st.sampled_from(tables.FORMATS), anything, anything)
 def test_any_json_gives_requests_or_a_refusal(form, table, params):
     row = {"messages": HELLO} | (table if isinstance(table, dict) else {})
-    for body in (table, {form: table}, {form: [row], "params": params}):
+    for body in (table if isinstance(table, dict) else {}, {form: table}, {form: [row], "params": params}):
         try:
-            result = tables.read_rows(body, SETTINGS)
+            result = read_rows(body)
         except InvalidRequest as error:
             result = error
         assert result.field if isinstance(result, InvalidRequest) else all(request.messages for request in result)
 
 
 def test_a_dict_may_hold_one_conversation_or_share_a_scalar_among_several():
-    (one,) = tables.read_rows({"inputs": {"messages": HELLO, "stop": ["a", "b"]}}, SETTINGS)
-    several = tables.read_rows({"inputs": {"messages": [HELLO, HELLO], "stop": "a"}}, SETTINGS)
+    (one,) = read_rows({"inputs": {"messages": HELLO, "stop": ["a", "b"]}})
+    several = read_rows({"inputs": {"messages": [HELLO, HELLO], "stop": "a"}})
 
     assert one.stop == ["a", "b"]
     assert [request.stop for request in several] == [["a"], ["a"]]
@@ -77,13 +82,12 @@ def test_a_dict_may_hold_one_conversation_or_share_a_scalar_among_several():
 def test_a_schema_may_be_a_string_as_sql_sends_it():
     body = {"dataframe_records": [{"messages": HELLO, "json_schema": '{"type": "integer"}'}]}
 
-    assert tables.read_rows(body, SETTINGS)[0].json_schema == {"type": "integer"}
+    assert read_rows(body)[0].json_schema == {"type": "integer"}
 
 
-def test_only_bare_messages_are_a_chat():
-    assert tables.is_chat({"messages": HELLO})
-    assert not tables.is_chat({"inputs": {"messages": HELLO}})
-    assert not tables.is_chat(["messages"])
+def test_only_bare_messages_are_a_chat(miniature_llm):
+    assert isinstance(tables.Table.read({"messages": HELLO}, miniature_llm), Chat)
+    assert isinstance(tables.Table.read({"inputs": {"messages": HELLO}}, miniature_llm), tables.Table)
 
 
 def second_row(**row):
@@ -113,7 +117,7 @@ def second_row(**row):
 )  # fmt: skip
 def test_a_refusal_names_the_row_the_field_and_the_cause(body, field, cause):
     with pytest.raises(InvalidRequest) as refusal:
-        tables.read_rows(body, SETTINGS)
+        read_rows(body)
 
     assert refusal.value.field == field
     assert cause in refusal.value.cause

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,10 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from mistral_serve import __version__
-from mistral_serve.entrypoints.http import operations, page, routes, spec, swagger
+from mistral_serve.entrypoints.http import operations, page, routes
 from mistral_serve.entrypoints.http.body import Uploads
 from mistral_serve.entrypoints.http.caller import Service
 from mistral_serve.entrypoints.http.gate import Gate
-from mistral_serve.entrypoints.http.hang_ups import CancelOnHangUp
 from mistral_serve.entrypoints.http.memory import return_memory_when_quiet
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.request_log import RequestLog
@@ -38,7 +36,7 @@ def create_loading_app(settings: Settings) -> FastAPI:
 
     Every route and dependency is async, so that none waits for a thread while the server is busy.
     """
-    app = spec.App(
+    app = routes.App(
         title="mistral-serve",
         version=__version__,
         description="One model behind OpenAI's, Inferless's and MLflow's formats. In a request, null means unset.",
@@ -49,14 +47,15 @@ def create_loading_app(settings: Settings) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
     )
     app.state.service = None
-    for module in (routes, operations, page, swagger):
-        app.include_router(module.router)
+    app.add_formats()
+    app.include_router(operations.router)
+    app.include_router(page.router)
     return app
 
 
 def attach_model(app: FastAPI, llm: "LLM") -> None:
     """Any thread may call this, while the app runs."""
-    app.state.service = Service(llm, Metrics(llm), Uploads(llm.settings), started=int(time.time()))
+    app.state.service = Service(llm, Metrics(llm), Uploads(llm.settings))
 
 
 def _middleware(settings: Settings) -> list[Middleware]:
@@ -70,8 +69,7 @@ def _middleware(settings: Settings) -> list[Middleware]:
             allow_headers=["*"],  # OpenAI's client for browsers sends a dozen of its own
             expose_headers=["Retry-After", "X-Request-Id"],
         ),
-        Middleware(Gate, settings, need_no_key=operations.PATHS, pages=page.PATHS | swagger.PATHS),
-        Middleware(CancelOnHangUp),
+        Middleware(Gate, settings, need_no_key=operations.PATHS, pages=page.PATHS),
     ]
 
 

@@ -1,15 +1,18 @@
-"""Receiving a request's JSON body, within the limits on its size, its pace and what it unpacks to."""
+"""What a client sends: a body, within the limits on its size, its pace and what it unpacks to, and then a hang-up."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any, TypeVar
 
 import anyio
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from mistral_serve.errors import InvalidRequest, Overloaded
 from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
+
+T = TypeVar("T")
 
 
 class Uploads:
@@ -82,6 +85,20 @@ def parse_body(text: bytearray, settings: Settings) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise InvalidRequest("body", "must be a JSON object")
     return body
+
+
+async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
+    """Stops the work for a client that has sent its body and left. Starlette stops only a stream that has begun."""
+    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    listening.add_done_callback(lambda _: working.cancel())
+    try:
+        return await working
+    except asyncio.CancelledError:
+        if listening.done() and not listening.cancelled():  # a server that shuts down cancels both
+            raise ClientDisconnect from None
+        raise
+    finally:
+        listening.cancel()
 
 
 def _too_slow(cause: str) -> Refusal:

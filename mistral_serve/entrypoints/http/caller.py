@@ -3,28 +3,27 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from mistral_serve.entrypoints.http.body import Uploads, parse_body
 from mistral_serve.entrypoints.http.metrics import Metrics
-from mistral_serve.errors import InvalidRequest, errors_renamed
+from mistral_serve.entrypoints.http.responses import DONE, HEADERS, events
+from mistral_serve.errors import MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
+from mistral_serve.protocols.base import Replies, WireFormat
 from mistral_serve.runtime.many import in_order
 from mistral_serve.runtime.places import Reservation
 from mistral_serve.runtime.workers import TEXT_WORKERS
-from mistral_serve.schemas import ChatRequest, Delta, Reply
-from mistral_serve.settings import Settings
+from mistral_serve.schemas import Delta, Reply
 
 if TYPE_CHECKING:
     from mistral_serve.llm import LLM
-
-T = TypeVar("T")
-ChoiceDelta = tuple[int, Delta]
 
 
 @dataclass
@@ -34,96 +33,79 @@ class Service:
     llm: "LLM"
     metrics: Metrics
     uploads: Uploads
-    started: int  # in seconds since 1970
     callers_gone: int = 0
-
-
-class Stream:
-    """The deltas of a request's choices. They wait here for a slow reader, who therefore holds no place."""
-
-    def __init__(self, replies: "asyncio.Task[list[Reply]]", deltas: "asyncio.Queue[ChoiceDelta | None]") -> None:
-        self.replies = replies  # raises if a choice failed
-        self._deltas = deltas
-        replies.add_done_callback(self._end)
-
-    async def batches(self) -> AsyncIterator[list[ChoiceDelta]]:
-        """All that has come since the last batch, so that it can go out in one write."""
-        while True:
-            batch = [await self._deltas.get()]
-            while not self._deltas.empty():
-                batch.append(self._deltas.get_nowait())
-            yield [item for item in batch if item]
-            if batch[-1] is None:
-                return
-
-    def _end(self, replies: "asyncio.Task[list[Reply]]") -> None:
-        self._deltas.put_nowait(None)
-        if not replies.cancelled():
-            replies.exception()  # or asyncio would log it as unread, where the client has left
 
 
 class Caller:
     """A route's way to the model, which counts what passes. It is used from the event loop only."""
 
     def __init__(self, service: Service, body: bytearray, reservation: Reservation) -> None:
-        self.llm = service.llm
         self.tokens: Counter[str] = Counter()  # for the log
         self.first_token_at: float | None = None  # by `time.monotonic`
-        self._metrics = service.metrics
+        self._llm, self._metrics = service.llm, service.metrics
         self._body = body
         self._reservation: Reservation | None = reservation
         self._identity = object()  # not `self`, which the engine's sequences would then keep alive
         self._running: set[Generation] = set()
-        self._stream: Stream | None = None
+        self._streaming: asyncio.Task[list[Reply]] | None = None
+        # A stream's deltas, by choice, and None at its end. They wait here for a slow reader, who so holds no place.
+        self._deltas: asyncio.Queue[tuple[Delta, int] | None] = asyncio.Queue()
 
-    async def parse(self, read: Callable[[dict[str, Any], Settings], T]) -> T:
-        """The body as `read` understands it. The bytes are let go."""
-        body, self._body = self._body, bytearray()
-        settings = self.llm.settings
-        return await TEXT_WORKERS.run(len(body), lambda: read(parse_body(body, settings), settings))
-
-    async def complete(self, request: ChatRequest, choices: int = 1) -> list[Reply]:
-        began = time.monotonic()
-        generations = await self._submit(request, choices)
-        return await self._follow(generations, began, on_delta=lambda item: None)
-
-    async def stream(self, request: ChatRequest, choices: int) -> Stream:
+    async def answer(self, wire: type[WireFormat]) -> Response:
         """A bad request raises here, before any of the response is sent."""
-        began = time.monotonic()
-        generations = await self._submit(request, choices)
-        deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
-        self._stream = Stream(asyncio.create_task(self._follow(generations, began, deltas.put_nowait)), deltas)
-        return self._stream
-
-    async def complete_each(
-        self, requests: Sequence[ChatRequest], rename: Callable[[int, InvalidRequest], InvalidRequest], choices: int = 1
-    ) -> list[list[Reply]]:
-        """Any number of requests go through a batch's worth of places, and at most half of those that are free."""
-
-        async def complete_one(index: int) -> list[Reply]:
-            with errors_renamed(partial(rename, index)):
-                return await self.complete(requests[index], choices)
-
-        at_once = min(self.llm.settings.max_batch_size, 1 + self.llm.free_places // 2)
-        return await in_order(complete_one, range(len(requests)), max(at_once // choices, 1))
+        call = await TEXT_WORKERS.run(len(self._body), self._read, wire)
+        if not call.stream:
+            return JSONResponse(await call.answer(self._llm, partial(self._generate, call)))
+        with errors_renamed(call.rename_error):
+            self._streaming = asyncio.create_task(self._follow(time.monotonic(), await self._submit(call, 0)))
+        self._streaming.add_done_callback(self._end_stream)
+        return StreamingResponse(self._events(call, self._streaming), headers=HEADERS, media_type="text/event-stream")
 
     def close(self) -> None:
-        if self._stream:
-            self._stream.replies.cancel()
+        if self._streaming:
+            self._streaming.cancel()
         for generation in list(self._running):
             self._end(generation, "abort")
 
-    async def _submit(self, request: ChatRequest, choices: int) -> list[Generation]:
+    def _read(self, wire: type[WireFormat]) -> WireFormat:
+        body, self._body = self._body, bytearray()  # so that the bytes are let go
+        return wire.read(parse_body(body, self._llm.settings), self._llm)
+
+    async def _generate(self, call: WireFormat) -> Replies:
+        """Any number of requests go through a batch's worth of places, and at most half of those that are free."""
+
+        async def complete(index: int) -> list[Reply]:
+            with errors_renamed(partial(call.rename_error, index=index)):
+                return await self._follow(time.monotonic(), await self._submit(call, index))
+
+        at_once = min(self._llm.settings.max_batch_size, 1 + self._llm.free_places // 2)
+        return await in_order(complete, range(len(call.requests)), max(at_once // call.choices, 1))
+
+    async def _events(self, call: WireFormat, replies: "asyncio.Task[list[Reply]]") -> AsyncIterator[bytes]:
+        yield events(call.opening())
+        while True:
+            # All that has come since the last write goes out in one.
+            batch = [await self._deltas.get(), *(self._deltas.get_nowait() for _ in range(self._deltas.qsize()))]
+            yield events(event for item in batch if item for event in call.of_delta(*item))
+            if batch[-1] is None:
+                break
+        try:
+            with errors_renamed(call.rename_error):  # a grammar can fail part-way
+                choices = await replies
+        except MistralServeError as error:
+            yield events(call.failing(str(error)))
+            raise  # for the log, and for the error event on which clients raise
+        yield events(call.closing(choices)) + (DONE if call.ends_with_done else b"")
+
+    async def _submit(self, call: WireFormat, index: int) -> list[Generation]:
         # A table's first row takes the reserved place. The others wait for theirs, since the table has been accepted.
         reservation, self._reservation = self._reservation, None
-        generations = await self.llm.submit_choices(request, choices, reservation, self._identity)
+        generations = await self._llm.submit_choices(call.requests[index], call.choices, reservation, self._identity)
         self._running.update(generations)
         self.tokens["prompt_tokens"] += generations[0].prompt_tokens
         return generations
 
-    async def _follow(
-        self, generations: list[Generation], began: float, on_delta: Callable[[ChoiceDelta], None]
-    ) -> list[Reply]:
+    async def _follow(self, began: float, generations: list[Generation]) -> list[Reply]:
         async def follow(choice: int) -> Reply:
             generation = generations[choice]
             position = 0
@@ -132,7 +114,8 @@ class Caller:
                     self._metrics.count_token(generation, position, began)
                     self.tokens["completion_tokens"] += 1
                     self.first_token_at = self.first_token_at or generation.timings.tokens[0]
-                    on_delta((choice, delta))
+                    if self._streaming:
+                        self._deltas.put_nowait((delta, choice))
                     position += 1
                 reply = generation.result()
             except Exception:
@@ -143,6 +126,11 @@ class Caller:
             return reply
 
         return await in_order(follow, range(len(generations)), len(generations))
+
+    def _end_stream(self, replies: "asyncio.Task[list[Reply]]") -> None:
+        self._deltas.put_nowait(None)
+        if not replies.cancelled():
+            replies.exception()  # or asyncio would log it as unread, where the client has left
 
     def _end(self, generation: Generation, reason: str) -> None:
         if generation in self._running:

@@ -5,11 +5,13 @@ import hmac
 from collections.abc import Collection
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mistral_serve.entrypoints.http.browsers import check_origin
-from mistral_serve.entrypoints.http.request_log import note_hang_up, note_refusal
-from mistral_serve.entrypoints.http.responses import events, json_response
+from mistral_serve.entrypoints.http.request_log import note_refusal
+from mistral_serve.entrypoints.http.responses import encode, events
+from mistral_serve.entrypoints.http.routes import format_at
 from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.settings import Settings
 
@@ -28,7 +30,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        streaming = False
+        wire, streaming = format_at(scope["path"]), False
 
         async def send_answer(message: Message) -> None:
             nonlocal streaming
@@ -36,21 +38,21 @@ class Gate:
             await send(message)
 
         async def refuse(refusal: Refusal) -> None:
-            body = refusal.body(scope["path"])
-            if streaming:  # the 200 is out, but OpenAI's clients raise on this event
+            body = wire.error(refusal)
+            if streaming:  # the 200 is out, but clients raise on this event
                 await send({"type": "http.response.body", "body": events([body])})
             else:
-                await json_response(body, refusal.status, refusal.headers)(scope, receive, send)
+                await Response(encode(body), refusal.status, refusal.headers, "application/json")(scope, receive, send)
             note_refusal(scope, refusal)
 
         try:
             if scope["path"] not in self._pages:
                 self._check_origin(scope)
-                self._check_key(scope)
+                self._check_key(scope, wire.key_header)
                 self._check_model(scope)
             await self._app(scope, receive, send_answer)
         except ClientDisconnect:
-            note_hang_up(scope)
+            pass
         except asyncio.CancelledError:  # by uvicorn, when the time to drain is over
             await refuse(Refusal(503, "the server shut down before the answer was finished (drain_seconds)"))
         except Exception as error:
@@ -60,11 +62,13 @@ class Gate:
         if self._key is None and not self._settings.behind_gateway:  # either key keeps a stranger's page out
             check_origin(Request(scope), self._settings.allowed_origins or ())
 
-    def _check_key(self, scope: Scope) -> None:
+    def _check_key(self, scope: Scope, own_header: str | None) -> None:
         if self._key is None or scope["path"] in self._need_no_key:
             return
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if not (scheme.lower() == b"bearer" and token and hmac.compare_digest(token.strip(), self._key)):
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = [scheme.lower() == b"bearer" and token, own_header and headers.get(own_header.lower().encode())]
+        if not any(key and hmac.compare_digest(key.strip(), self._key) for key in given):
             message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
             raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 

@@ -46,7 +46,7 @@ class Metrics:
         self._prompt_length = metric(Histogram, "request_prompt_tokens", "Tokens in a prompt.", buckets=TOKENS)
         self._reply_length = metric(Histogram, "request_generation_tokens", "Tokens in an answer.", buckets=TOKENS)
 
-    def count_request(self, status: int | None) -> None:
+    def count_request(self, status: int) -> None:
         self._requests.labels(self._llm.model_name, status).inc()
         if status == 429:
             self._rejections.inc()

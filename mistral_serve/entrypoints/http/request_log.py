@@ -35,23 +35,25 @@ class RequestLog:
         began = time.monotonic()
         request_id = _request_id(scope)
         state = scope.setdefault("state", {})
+        state["status"] = status = HUNG_UP  # until the response has been sent whole
 
         async def send_with_id(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                state["status"] = message["status"]
+                status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            elif not message.get("more_body"):
+                state["status"] = status
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if not _is_the_page_at_work(scope):
-                _count_request(scope)
+            # The page asks several times a second while an answer streams, which would drown the rest.
+            if (scope["path"], state["status"]) != (MARKDOWN_PATH, 200):
+                if service := scope["app"].state.service:
+                    service.metrics.count_request(state["status"])
                 _log_request(scope, request_id, began)
-
-
-def note_hang_up(scope: Scope) -> None:
-    scope["state"]["status"] = HUNG_UP
 
 
 def note_refusal(scope: Scope, refusal: Refusal) -> None:
@@ -70,16 +72,6 @@ def _request_id(scope: Scope) -> str:
     return given.decode() if USABLE_ID.fullmatch(given) else uuid.uuid4().hex
 
 
-def _is_the_page_at_work(scope: Scope) -> bool:
-    """It asks several times a second while an answer streams, which would drown the rest."""
-    return scope["path"] == MARKDOWN_PATH and scope["state"].get("status") == 200
-
-
-def _count_request(scope: Scope) -> None:
-    if service := scope["app"].state.service:
-        service.metrics.count_request(scope["state"].get("status"))
-
-
 def _log_request(scope: Scope, request_id: str, began: float) -> None:
     state = scope["state"]
     request = {
@@ -87,7 +79,7 @@ def _log_request(scope: Scope, request_id: str, began: float) -> None:
         "method": scope["method"],
         # Without the query, which may hold a key, and quoted, so that a path cannot forge a line.
         "path": quote(scope["path"][:200]),
-        "status": state.get("status"),
+        "status": state["status"],
         "seconds": round(time.monotonic() - began, 3),
     }
     details: dict[str, Any] = dict(state.get("tokens", {}))

@@ -1,18 +1,15 @@
 """What a replica does: start the engine, and answer one request or a batch."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from mistral_serve.errors import InvalidRequest, MistralServeError, SetupError
-from mistral_serve.protocols.flat_fields import FlatRequest, read_request
-from mistral_serve.schemas import Reply
+from mistral_serve.errors import MistralServeError, SetupError
+from mistral_serve.protocols.flat_fields import FlatRequest
 
 if TYPE_CHECKING:
     from mistral_serve.llm import LLM
-
-Outcome = dict[str, Any] | MistralServeError
 
 # Looked for at the start, because some are first imported after the download, or by the first picture or schema.
 REQUIRED_MODULES = (
@@ -37,42 +34,21 @@ def start_llm(settings: Mapping[str, Any]) -> "LLM":
     return LLM(Settings.parse(settings))
 
 
-def answer(llm: "LLM", request: Mapping[str, Any]) -> dict[str, Any]:
+def answer(llm: "LLM", fields: Mapping[str, Any]) -> dict[str, Any]:
     """From the fields of RequestObjects to those of ResponseObjects. A failure is raised."""
-    (outcome,) = _complete(llm, [request])
-    if isinstance(outcome, MistralServeError):
-        raise outcome
-    return outcome
+    call = FlatRequest.read(fields, llm)
+    return call.answer_from(llm.map(call.requests))
 
 
-def answer_batch(llm: "LLM", requests: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def answer_batch(llm: "LLM", batch: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Like `answer`, but a failure takes the place of its answer: raised, it would fail other people's requests."""
-    return [
-        {"generated_text": str(outcome), "finish_reason": "error", "prompt_tokens": 0, "completion_tokens": 0}
-        if isinstance(outcome, MistralServeError)
-        else outcome
-        for outcome in _complete(llm, requests)
-    ]
+    calls = [_or_failure(FlatRequest.read, fields, llm) for fields in batch]
+    outcomes = iter(llm.map(call.chat for call in calls if isinstance(call, FlatRequest)))  # together, to share steps
+    return [call if isinstance(call, dict) else _or_failure(call.answer_from, [next(outcomes)]) for call in calls]
 
 
-def _complete(llm: "LLM", requests: list[Mapping[str, Any]]) -> list[Outcome]:
-    """The valid requests go into the engine together, and share its steps."""
-    valid: dict[int, FlatRequest] = {}
-    outcomes: dict[int, Outcome] = {}
-    for index, fields in enumerate(requests):
-        try:
-            valid[index] = read_request(fields, llm.settings, reasons=llm.reasons)
-        except InvalidRequest as error:
-            outcomes[index] = error
-    replies = llm.map(request.chat for request in valid.values())
-    outcomes |= zip(valid, map(_outcome, valid.values(), replies), strict=True)
-    return [outcomes[index] for index in range(len(requests))]
-
-
-def _outcome(request: FlatRequest, reply: Reply | MistralServeError) -> Outcome:
-    if isinstance(reply, MistralServeError):
-        return request.rename_error(reply) if isinstance(reply, InvalidRequest) else reply
+def _or_failure(step: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return request.write_reply(reply)
-    except InvalidRequest as error:
-        return error
+        return step(*arguments)
+    except MistralServeError as error:
+        return {"generated_text": str(error), "finish_reason": "error", "prompt_tokens": 0, "completion_tokens": 0}

@@ -19,9 +19,10 @@ from mistral_serve.entrypoints.mlflow.workers import become_the_serving_worker
 from mistral_serve.errors import InvalidRequest, MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
 from mistral_serve.llm import LLM
-from mistral_serve.protocols import chat as chat_replies
-from mistral_serve.protocols import chat_requests, tables
-from mistral_serve.protocols.chat_requests import ChatCompletionRequest
+from mistral_serve.protocols import tables
+from mistral_serve.protocols.base import Event, WireFormat
+from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.unsupported import UNSUPPORTED
 from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest
 from mistral_serve.schemas.json_text import parse_json
@@ -53,14 +54,8 @@ class TableModel(_Model):
 
     def predict(self, model_input: pd.DataFrame, params: Params = None) -> list[str]:
         with _mlflow_errors():
-            body = {"dataframe_records": self._records(model_input), "params": params}
-            rows = tables.read_rows(body, self.llm.settings, reasons=self.llm.reasons)
-            texts = []
-            for index, reply in enumerate(self.llm.map(rows)):
-                if isinstance(reply, MistralServeError):
-                    raise tables.in_row(index, reply) if isinstance(reply, InvalidRequest) else reply
-                texts.append(tables.write_row(index, rows[index], reply))
-            return texts
+            call = tables.Table.read({"dataframe_records": self._records(model_input), "params": params}, self.llm)
+            return call.answer_from(self.llm.map(call.requests))["predictions"]
 
 
 class ChatModel(_Model):
@@ -69,47 +64,41 @@ class ChatModel(_Model):
     @staticmethod
     def signature() -> ModelSignature:
         # The options that we refuse are declared too, or MLflow would drop them and the answer would ignore them.
-        columns = _columns(*ChatCompletionRequest.model_fields, *chat_requests.UNSUPPORTED)
+        columns = _columns(*Chat.takes.model_fields, *UNSUPPORTED)
         params = ParamSchema([_param(name, None) for name in ("max_tokens", "temperature", "top_p")])
         return ModelSignature(columns, CHAT_MODEL_OUTPUT_SCHEMA, params)
 
     def predict(self, model_input: pd.DataFrame, params: Params = None) -> dict[str, Any]:
         with _mlflow_errors():
-            request = self._parse(model_input, params)
-            if request.stream:
-                raise InvalidRequest(
-                    "stream",
-                    "`predict` and MLflow's server cannot stream; use `predict_stream` or `mistral-serve serve`",
-                )
-            with self._choices(request) as generations:
-                replies = [generation.result() for generation in generations]
-            return dict(chat_replies.completion(self.llm.model_name, replies))
+            call = self._read(model_input, params)
+            if call.stream:
+                cause = "`predict` and MLflow's server cannot stream; use `predict_stream` or `mistral-serve serve`"
+                raise InvalidRequest("stream", cause)
+            with self._choices(call) as generations:
+                return call.whole([[generation.result() for generation in generations]])
 
-    def predict_stream(self, model_input: Mapping[str, Any], params: Params = None) -> Iterator[dict[str, Any]]:
-        with _mlflow_errors():
-            request = self._parse(model_input, params)
-            chunks = chat_replies.ChunkBuilder(self.llm.model_name, request.stream_options.include_usage)
-            with self._choices(request) as generations:
-                for index, generation in enumerate(generations):
-                    yield chunks.opening(index)
-                    for delta in generation:
-                        yield from chunks.of_delta(delta, index)
-                yield from chunks.closing([generation.result() for generation in generations])
+    def predict_stream(self, model_input: Mapping[str, Any], params: Params = None) -> Iterator[Event]:
+        with _mlflow_errors(), self._choices(call := self._read(model_input, params)) as generations:
+            yield from call.opening()
+            for choice, generation in enumerate(generations):
+                for delta in generation:
+                    yield from call.of_delta(delta, choice)
+            yield from call.closing([generation.result() for generation in generations])
 
-    def _parse(self, model_input: Any, params: Params) -> ChatCompletionRequest:
+    def _read(self, model_input: Any, params: Params) -> WireFormat:
         rows = [row for record in self._records(model_input) for row in tables.spread(record)]
         if len(rows) != 1:
             raise InvalidRequest(
                 "messages", f"a chat model takes one conversation, not {len(rows)}; for tables, log it without --chat"
             )
         given = {name: value for name, value in rows[0].items() if not tables.is_gap(value)}
-        return chat_requests.read_request({**(params or {}), **given}, self.llm.settings)
+        return Chat.read({**(params or {}), **given}, self.llm)
 
     @contextmanager
-    def _choices(self, request: ChatCompletionRequest) -> Iterator[list[Generation]]:
+    def _choices(self, call: WireFormat) -> Iterator[list[Generation]]:
         """Start every choice, so that they share batches, and cancel those that the reader walks away from."""
-        with errors_renamed(request.rename_error):
-            generations = wait_for(self.llm.submit_choices(request.chat, request.n))
+        with errors_renamed(call.rename_error):
+            generations = wait_for(self.llm.submit_choices(call.chat, call.choices))
             try:
                 yield generations
             finally:
