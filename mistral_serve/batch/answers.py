@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mistral_serve.batch.local_files import LocalFiles
 from mistral_serve.batch.prompts import Question
 from mistral_serve.errors import EngineError, FieldPath, InvalidRequest, MistralServeError, errors_renamed
-from mistral_serve.protocols.chat import completion
-from mistral_serve.protocols.chat_requests import read_request
+from mistral_serve.protocols.chat import Chat, completion
 from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.runtime.many import for_each, in_order
 from mistral_serve.runtime.places import Places
@@ -107,9 +106,9 @@ class Answerer:
         messages = await asyncio.to_thread(self._files.for_model, question.messages)
         if question.body is None:
             return [await self._llm.submit_async(ChatRequest.parse({"messages": messages, **self._work.options}))]
-        request = read_request({"messages": messages, **question.body}, self._work.settings)
+        request = Chat({"messages": messages, **question.body}, self._work.settings)
         with errors_renamed(request.rename_error):
-            return await self._llm.submit_choices(request.chat, request.n)
+            return await self._llm.submit_choices(request.chat, request.choices)
 
 
 def _json_problem(reply: Reply) -> str | None:

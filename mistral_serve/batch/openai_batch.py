@@ -13,7 +13,8 @@ from mistral_serve.batch.readers.jsonl import JsonLinesTable
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.batch.writers.files import Result, write_lines
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.protocols.chat_requests import read_request
+from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
@@ -56,7 +57,7 @@ class RequestReader:
         if body.get("response_format"):
             defaults.pop("json_schema", None)
         body = defaults | _given(body)
-        messages = read_request(body, self._settings).messages
+        messages = Chat(body, self._settings).chat.messages
         del body["messages"]
         return Question([*self._system, *messages], "messages", body)
 
@@ -85,9 +86,9 @@ def _result_line(row: Row, answer: Answer) -> dict[str, Any]:
     # Programs look for a failure in `error` or in the status, so both tell of it.
     status, body, error = 200, answer.completion, None
     if answer.error:
-        status, kind = (500, "server_error") if answer.code == "engine_error" else (400, "invalid_request_error")
-        body = {"error": {"message": answer.error, "type": kind, "param": None, "code": answer.code}}
-        error = {"code": answer.code or kind, "message": answer.error}
+        status = 500 if answer.code == "engine_error" else 400
+        body = Chat.error(Refusal(status, answer.error, code=answer.code))
+        error = {"code": answer.code or body["error"]["type"], "message": answer.error}
     custom_id = next((value for name, value in row.cells.items() if fold(name) == "custom_id"), None)
     line_id = uuid.uuid5(uuid.NAMESPACE_OID, as_json([custom_id, body])).hex  # so that a rerun writes the same file
     response = {"status_code": status, "request_id": f"req_{line_id}", "body": body}
