@@ -30,6 +30,7 @@ build:
     - numpy==1.26.4  # the SDK demands numpy 1
     - pydantic==2.14.4
     - pydantic-settings==2.15.0
+    - typing_extensions==4.16.0
     - filelock==4.1.0
     - psutil==7.2.2
     - tqdm==4.70.2

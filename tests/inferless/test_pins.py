@@ -30,7 +30,9 @@ def test_every_library_that_the_app_can_import_is_pinned():
     outer = {"batch", "entrypoints", "protocols"}
     sources = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in outer]
     sources += [package / "entrypoints" / "inferless" / name for name in ("flags.py", "replica.py")]
-    sources += [package / "protocols" / name for name in ("flat_fields.py", "answer_bounds.py")]
+    sources += [
+        package / "protocols" / name for name in ("flat_fields.py", "answer_bounds.py", "base.py", "refusals.py")
+    ]
     modules = set(REQUIRED_MODULES)
     for node in (node for path in [ROOT / "app.py", *sources] for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):
