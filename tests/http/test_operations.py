@@ -105,10 +105,10 @@ def test_metrics_agree_with_what_the_clients_were_told(miniature_llm):
         stages = ("request_queue_time", "time_to_first_token", "e2e_request_latency")
         queued, first, last = (metric(http, f"{stage}_seconds_sum") for stage in stages)
         assert 0 <= queued < first < last
-        # A CPU has neither of the GPU's fast paths.
-        assert (
-            re.findall(r"(?m)^\S+:(?:cuda_graphs|triton_attention){.*} (.*)", http.get("/metrics").text) == ["0.0"] * 2
-        )
+        assert re.findall(r"(?m)^\S+:cuda_graphs{.*} (.*)", http.get("/metrics").text) == ["0.0"]  # a CPU has none
+        kernels = miniature_llm.stats().kernels
+        assert metric(http, "kernel_info", operation="attention", kernel=kernels["attention"]) == 1
+        assert metric(http, "kernel_info", operation="attention", kernel="triton") == 0
 
 
 def test_the_spec_has_every_route_and_field_and_no_loose_reference(http):

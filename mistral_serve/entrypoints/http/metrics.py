@@ -77,13 +77,11 @@ class Metrics:
         """The engine's state, which the registry asks for at each scrape."""
         stats = self._llm.stats()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        in_triton = stats.kernels["attention"] == "triton"
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Answers in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Answers in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", stats.blocks_used / stats.blocks_total),
             (gauge, "cuda_graphs", "CUDA graphs that decode steps replay; 0 if there are none.", stats.cuda_graphs),
-            (gauge, "triton_attention", "1 if attention runs in the Triton kernel.", in_triton),
             (counter, "num_preemptions_total", "Answers sent back to the queue by a full cache.", stats.preemptions),
         ):
             family = kind(PREFIX + name, meaning, labels=["model_name"])
