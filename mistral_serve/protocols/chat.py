@@ -22,7 +22,7 @@ class StreamOptions(Lenient):
     include_usage: bool = False
 
 
-class NamedSchema(BaseModel):
+class NamedSchema(Lenient):
     definition: dict[str, Any] = Field(alias="schema", description="Always enforced, whatever `strict` says.")
     description: Annotated[Any, sent_as(str)] = None
 

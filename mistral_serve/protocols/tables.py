@@ -49,7 +49,8 @@ class SplitTable(BaseModel):
 _PARAM_FIELDS: dict[str, Any] = {
     name: (field.annotation, field) for name, field in RowRequest.model_fields.items() if name in PARAMS
 }
-_Params = Annotated[dict[str, Any], sent_as(create_model("TableParams", **_PARAM_FIELDS))]
+TableParams = create_model("TableParams", __base__=Lenient, **_PARAM_FIELDS)
+_Params = Annotated[dict[str, Any], sent_as(TableParams)]
 _Rows = Annotated[list[dict[str, Any]], sent_as(list[RowRequest])]
 _NOT_ROWS = explained('must be a list of rows, such as [{"messages": [...]}]')
 _NOT_SPLIT = explained("needs `columns`, a list of names, and `data`, a list of rows that are lists")

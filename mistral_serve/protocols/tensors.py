@@ -9,20 +9,21 @@ from typing_extensions import NotRequired, TypedDict
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.protocols.base import Body, Replies
 from mistral_serve.protocols.flat_fields import FlatFields, FlatRequest
-from mistral_serve.schemas import ChatRequest, explained, sent_as, validate
+from mistral_serve.schemas import ChatRequest, Lenient, explained, sent_as, validate
 
 EXAMPLE = '{"name": "prompt", "shape": [1], "datatype": "BYTES", "data": ["Hi"]}'
+_EXAMPLE_INPUTS: list[Any] = [{"name": "prompt", "data": ["Hello"]}, {"name": "max_tokens", "data": [20]}]
 
 
 class InputTensor(BaseModel):
     """`shape` and `datatype` are not read: Inferless's own client sends INT64 for INT32."""
 
     name: str = Field(json_schema_extra={"enum": list(FlatFields.model_fields)})
-    data: Annotated[Any, sent_as(tuple[str | float | bool])]
+    data: Annotated[Any, sent_as(tuple[str | float | bool | None])]
 
 
-class InferRequest(BaseModel):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": [{"name": "prompt", "data": ["Hello"]}]}]})
+class InferRequest(Lenient):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": _EXAMPLE_INPUTS}]})
 
     id: Annotated[Any, sent_as(str)] = Field(default=None, description="Given back with the outputs.")
     inputs: list[Annotated[InputTensor, explained(f"needs a `name` and `data`, as in {EXAMPLE}")]] = Field(

@@ -9,6 +9,7 @@ from mistral_serve.errors import first_mistake
 from mistral_serve.schemas.json_text import mend_surrogates
 
 Model = TypeVar("Model", bound=BaseModel)
+_NULL = {"type": "null"}
 
 
 def validate(model: type[Model], data: Any) -> Model:
@@ -64,6 +65,16 @@ class Lenient(BaseModel):
         if not isinstance(data, Mapping):
             return data
         return cls._normalize({key: value for key, value in data.items() if value is not None})
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> dict[str, Any]:
+        """Each field that may be left out may be null."""
+        schema = handler.resolve_ref_schema(handler(core_schema))
+        for name, field in schema["properties"].items():
+            if name not in schema.get("required", ()) and _NULL not in field.get("anyOf", ()):
+                kind = {key: field.pop(key) for key in list(field) if key not in ("title", "description", "default")}
+                field["anyOf"] = [*(kind["anyOf"] if kind.keys() == {"anyOf"} else [kind]), _NULL]
+        return schema
 
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:

@@ -169,3 +169,33 @@ def test_the_spec_takes_what_openais_clients_send_and_states_the_ranges(http):
     for mistake in ({"temperature": -1}, {"n": 0}, {"tools": [tool("no spaces")]}, {"messages": [{"role": "x"}]}):
         assert not fits(spec, body, sent | mistake)
         assert http.post(CHAT, json=sent | mistake).status_code == 400
+
+
+def test_null_stands_for_any_field_that_may_be_left_out_in_the_spec_as_on_the_server(http):
+    spec = http.get("/openapi.json").json()
+
+    def nulls(kind, **given):
+        return dict.fromkeys(spec["components"]["schemas"][kind]["properties"]) | given
+
+    messages = [nulls("Message", role="user", content="Hello")]
+    tools = [{"type": "function", "function": nulls("Tool", name="f")}]
+    named = nulls("ResponseFormat", type="json_schema", json_schema=nulls("NamedSchema", schema={}))
+    chat = nulls("ChatCompletionRequest", messages=messages, max_tokens=1)
+    rows, params = [nulls("RowRequest", messages=messages)], nulls("TableParams", max_tokens=1)
+    nested = {"text": nulls("TextOptions"), "reasoning": nulls("Reasoning")}
+    tensors = [{"name": "max_tokens", "data": [1]}, {"name": "seed", "data": [None]}]
+
+    for path, body in [
+        (CHAT, chat),
+        (CHAT, chat | {"tools": tools, "stream_options": nulls("StreamOptions")}),
+        (CHAT, chat | {"response_format": named}),
+        ("/v1/responses", nulls("ResponsesRequest", input="Hello", max_output_tokens=1, **nested)),
+        ("/v1/completions", nulls("CompletionRequest", prompt="Hello")),
+        ("/tokenize", nulls("TokenizeText", prompt="Hello")),
+        ("/invocations", nulls("TableRequest", dataframe_records=rows, params=params)),
+        ("/v2/models/{name}/infer", nulls("InferRequest", inputs=tensors)),
+    ]:
+        operation = spec["paths"][path]["post"]
+        assert fits(spec, operation["requestBody"], body), path
+        assert http.post(path.format(name="any"), json=body).status_code == 200, path
+    assert not fits(spec, spec["paths"][CHAT]["post"]["requestBody"], chat | {"messages": None})
