@@ -22,7 +22,18 @@ def bounded(request: ChatRequest, *, reasons: bool) -> ChatRequest:
 def whole_text(request: ChatRequest, reply: Reply) -> str:
     """Half a JSON text is no answer."""
     if request.json_schema is not None and reply.finish_reason == "length":
-        count = len(reply.token_ids)
-        way_out = "raise it" if count == request.max_tokens else "the context is full, so shorten the prompt"
-        raise InvalidRequest("max_tokens", f"the JSON was cut off after {count:,} tokens; {way_out}")
+        raise _used_up(request, reply, "the JSON was cut off")
     return reply.text
+
+
+def row_text(request: ChatRequest, reply: Reply) -> str:
+    """A row has no finish_reason to tell why it is empty."""
+    if reply.finish_reason == "length" and reply.reasoning_tokens and not reply.text.strip():
+        raise _used_up(request, reply, "the model had only thought, and not yet answered,")
+    return whole_text(request, reply)
+
+
+def _used_up(request: ChatRequest, reply: Reply, cause: str) -> InvalidRequest:
+    count = len(reply.token_ids)
+    way_out = "raise it" if count == request.max_tokens else "the context is full, so shorten the prompt"
+    return InvalidRequest("max_tokens", f"{cause} after {count:,} tokens; {way_out}")

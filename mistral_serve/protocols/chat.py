@@ -10,6 +10,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
+from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.unsupported import THINKING_OFF, UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.schemas import ChatRequest, Count, Delta, FinishReason, Integer, Lenient, Logprob, Reply, sent_as
 from mistral_serve.schemas.reply import Confidence, ToolCallDelta
@@ -51,7 +52,7 @@ class ResponseFormat(BaseModel):
 
 
 class ChatCompletionRequest(ChatRequest):
-    """An option that would change the answer and is not built is refused by name. Other keys are ignored."""
+    """An option that is misspelt, or is not built and would change the answer, is refused. Other keys are ignored."""
 
     model_config = ConfigDict(
         extra="ignore",
@@ -61,6 +62,7 @@ class ChatCompletionRequest(ChatRequest):
     model: Annotated[Any, sent_as(str)] = Field(default=None, description="Any name reaches the loaded model.")
     max_completion_tokens: Count | None = Field(default=None, description="The newer name of `max_tokens`.")
     random_seed: Integer | None = Field(default=None, description="Mistral's name for `seed`.")
+    reasoning_effort: Annotated[Any, sent_as(Literal["none"])] = Field(default=None, description="As `think` false.")
     response_format: ResponseFormat = ResponseFormat(type="text")
     n: Count = Field(default=1, description="How many answers to give. At most `max_in_flight`.")
     stream: bool = False
@@ -129,6 +131,7 @@ class Chat(WireFormat):
     def parse(self, body: Body) -> list[ChatRequest]:
         continues = body.get("continue_final_message") is True
         refuse_unsupported(body, without(UNSUPPORTED, "add_generation_prompt") if continues else UNSUPPORTED)
+        refuse_misspellings(body, ChatCompletionRequest)
         with errors_renamed(lambda error: error.at(*_inside_function(error.path))):
             given = ChatCompletionRequest.parse(body, max_parts=self.settings.max_parts)
         if given.top_logprobs and not given.logprobs:

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
 from mistral_serve.protocols.chat import StreamOptions, Usage, finite, head, usage
+from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.unsupported import UNSUPPORTED, refuse_unsupported, without
 from mistral_serve.schemas import Count, Delta, Integer, Logprob, Options, Reply, Text, TextRequest, explained, validate
 
@@ -79,6 +80,7 @@ class Completions(WireFormat):
 
     def parse(self, body: Body) -> list[TextRequest]:
         refuse_unsupported(body, _UNSUPPORTED)
+        refuse_misspellings(body, CompletionRequest)
         given = validate(CompletionRequest, {**body, "logprobs": None} if body.get("logprobs") is False else body)
         _check_size(given, self.settings.max_parts)
         self._given, self.choices, self.stream = given, given.n, given.stream

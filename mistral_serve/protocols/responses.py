@@ -13,6 +13,7 @@ from typing_extensions import NotRequired, TypedDict
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
 from mistral_serve.protocols.chat import Chat, logprob_entry
+from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.unsupported import UNSUPPORTED, refuse_unsupported, unsupported, without
 from mistral_serve.schemas import ChatRequest, Count, Integer, Lenient, Options, Text, explained, validate
 from mistral_serve.schemas.reply import Delta, Logprob, Reply, ToolCallDelta
@@ -133,6 +134,7 @@ class Responses(WireFormat):
 
     def parse(self, body: Body) -> Sequence[ChatRequest]:
         refuse_unsupported(body, _UNSUPPORTED)
+        refuse_misspellings(body, ResponsesRequest)
         self._given = validate(ResponsesRequest, body)
         self.stream = self._given.stream
         self._head = {

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest, errors_renamed
-from mistral_serve.protocols.answer_bounds import bounded, whole_text
+from mistral_serve.protocols.answer_bounds import bounded, row_text
 from mistral_serve.protocols.base import Body, Replies, WireFormat
 from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.refusals import ErrorBody, Refusal
 from mistral_serve.schemas import ChatRequest, Lenient, explained, sent_as, validate
 from mistral_serve.schemas.json_text import parse_json
@@ -24,7 +25,7 @@ FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 PARAMS = {
     "max_tokens": "long", "temperature": "double", "top_p": "double", "top_k": "long", "repetition_penalty": "double",
     "presence_penalty": "double", "frequency_penalty": "double", "seed": "long", "stop": "string",
-    "ignore_eos": "boolean", "min_p": "double", "think": "boolean",
+    "ignore_eos": "boolean", "min_p": "double", "think": "boolean", "cache_salt": "string",
 }  # fmt: skip
 # Tables have data of their own under these names, so such a cell is an option only if it holds an option's value.
 COMMON_NAMES = ("confidence", "think", "verbosity")
@@ -107,6 +108,8 @@ class Table(WireFormat):
             cause = f"send a JSON object with `messages`, or with just one of {', '.join(FORMATS)}"
             raise InvalidRequest("request", cause)
         table = validate(TableRequest, body)
+        refuse_misspellings(body, TableRequest)
+        refuse_misspellings(table.params, TableParams, "params")
         params = {name: table.params[name] for name in PARAMS if not is_gap(table.params.get(name))}
 
         requests = []
@@ -126,7 +129,7 @@ class Table(WireFormat):
         texts = []
         for index, [reply] in enumerate(replies):
             with errors_renamed(partial(self.rename_error, index=index)):
-                texts.append(whole_text(self.requests[index], reply))
+                texts.append(row_text(self.requests[index], reply))
         return {"predictions": texts}
 
     @staticmethod

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.protocols.base import Body, WireFormat
 from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.schemas import ChatRequest, Lenient, Text, TextRequest, validate
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Tokenize(WireFormat):
             raise InvalidRequest("body", "it needs either `prompt`, a text, or `messages`, as in a chat request")
         if body.get("messages") is not None:
             return [Chat(body, self.settings).chat]
+        refuse_misspellings(body, TokenizeText)
         return [TextRequest(**validate(TokenizeText, body).model_dump())]
 
     async def answer(self, llm: "LLM", generate: object) -> Tokens:
