@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -44,7 +44,6 @@ class Generation:
         self._choices: list[Choice] = []  # of the answer's tokens, if their confidence is asked for
         self._ended: Future[Exception | None] = Future()  # with the error, if there was one
         self._ended.set_running_or_notify_cancel()  # so that no reader's cancelling can cancel it for the others
-        self._changed = threading.Condition()
         self._wakers: list[Callable[[], object]] = []
         sequence.on_token = self._on_token
         sequence.on_finish = self._on_finish
@@ -98,47 +97,36 @@ class Generation:
         return self.result()
 
     def __iter__(self) -> Iterator[Delta]:
-        read = 0
-        try:
-            while True:
-                with self._changed:
-                    while not self._has_news(read):
-                        self._changed.wait()
-                delta = self._delta_at(read)
-                if delta is None:
-                    return
-                yield delta
-                read += 1
-        finally:
-            self.cancel()
+        changed = threading.Event()
+        with contextlib.closing(self._read(changed.set)) as batches:
+            for deltas in batches:
+                yield from deltas
+                changed.wait()
+                changed.clear()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        loop = asyncio.get_running_loop()
-        changed = asyncio.Event()
-        self._wakers.append(lambda: loop.call_soon_threadsafe(changed.set))
-        read = 0
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        with contextlib.closing(self._read(lambda: loop.call_soon_threadsafe(changed.set))) as batches:
+            for deltas in batches:
+                for delta in deltas:
+                    yield delta
+                await changed.wait()
+                changed.clear()
+
+    def _read(self, wake: Callable[[], object]) -> Generator[list[Delta], None, None]:
+        """What has come since the last batch. After each batch, a reader waits until `wake` is called."""
+        self._wakers.append(wake)
+        read, ended = 0, False
         try:
-            while True:
-                while not self._has_news(read):
-                    await changed.wait()
-                    changed.clear()
-                delta = self._delta_at(read)
-                if delta is None:
-                    return
-                yield delta
-                read += 1
+            while not ended:
+                if ended := self._ended.done():
+                    wake()  # as the engine never will again
+                yield (deltas := self._deltas[read:])
+                read += len(deltas)
         finally:
             self.cancel()
-
-    def _has_news(self, read: int) -> bool:
-        return self._ended.done() or read < len(self._deltas)
-
-    def _delta_at(self, index: int) -> Delta | None:
-        if index < len(self._deltas):
-            return self._deltas[index]
         if error := self._ended.result():
             raise error
-        return None
 
     # The rest runs in the engine's thread. Reading the text there ends a request on its stop string at once,
     # however slow its reader is.
@@ -193,8 +181,6 @@ class Generation:
         return Choice(spelling(token.id), math.exp(token.logprob or 0), likeliest)
 
     def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
         for wake in self._wakers:
             with contextlib.suppress(RuntimeError):  # its event loop has closed
                 wake()
