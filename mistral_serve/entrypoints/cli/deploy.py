@@ -1,17 +1,12 @@
 """`mistral-serve deploy`: checks, then `inferless deploy` from a clean copy."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.entrypoints.inferless.deploy import deploy, describe, hand_over
-from mistral_serve.entrypoints.inferless.deployment import (
-    APP_FOLDER,
-    FORWARDED_SETTINGS,
-    GPUS,
-    Deployment,
-    read_app_config,
-)
+from mistral_serve.entrypoints.inferless.deployment import FORWARDED_SETTINGS, GPUS, Deployment, default_name
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -40,18 +35,9 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(args: argparse.Namespace) -> None:
-    deployment = Deployment(
-        settings=read_settings(args),
-        name=read_app_config(APP_FOLDER)["name"] if args.name is None else args.name,
-        gpu=args.gpu,
-        batch_size=args.batch_size,
-        max_replicas=args.max_replicas,
-        secret=args.secret,
-        volume=args.volume,
-        min_replicas=args.min_replicas,
-        timeout=args.timeout,
-        region=args.region,
-    )
+    flags = {field.name: getattr(args, field.name) for field in fields(Deployment) if field.name in args}
+    flags["name"] = default_name() if args.name is None else args.name
+    deployment = Deployment(settings=read_settings(args), **flags)
     if args.dry_run:
         print(describe(deployment))
     elif args.copy_to:

@@ -10,6 +10,7 @@ from typing import Any
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings, require_extra
 from mistral_serve.entrypoints.mlflow import log_mlflow_model
 from mistral_serve.entrypoints.mlflow.names import check_endpoint_name, split_model_uri
+from mistral_serve.errors import SetupError
 from mistral_serve.settings import WEIGHTS
 
 
@@ -69,10 +70,16 @@ def run_deploy(args: argparse.Namespace) -> None:
     endpoint = model.rpartition(".")[2] if args.endpoint is None else args.endpoint
     check_endpoint_name(endpoint)
     require_extra("mlflow")
-    from mistral_serve.entrypoints.mlflow.deploy import deploy, served_entity
+    from mistral_serve.entrypoints.mlflow.deploy import deploy
 
-    entity = served_entity(model, version, args.workload_type, args.scale_to_zero, dict(args.env), args.workload_size)
-    print(deploy(endpoint, entity, args.timeout, replace=args.replace))
+    for name, value in args.env:
+        # Whoever may view the endpoint can read its plain variables.
+        if name.upper().endswith(("_TOKEN", "_KEY")) and not re.fullmatch(r"(\{\{secrets/[^/]+/[^/]+\}\})?", value):
+            raise SetupError(f"keep {name} in a Databricks secret, and give --env '{name}={{{{secrets/SCOPE/KEY}}}}'")
+    given = {"entity_name": model, "entity_version": version, "scale_to_zero_enabled": args.scale_to_zero}
+    given |= {"workload_type": args.workload_type, "workload_size": args.workload_size}
+    given = {name: value for name, value in given.items() if value not in (None, "")}  # the endpoint keeps the rest
+    print(deploy(endpoint, given | {"environment_vars": dict(args.env)}, args.timeout, replace=args.replace))
 
 
 def _size(text: str) -> str:

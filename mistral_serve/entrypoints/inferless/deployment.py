@@ -112,3 +112,7 @@ class Deployment:
 
 def read_app_config(folder: Path) -> dict[str, str]:
     return yaml.safe_load((folder / CONFIG_FILE).read_bytes())
+
+
+def default_name() -> str:
+    return read_app_config(APP_FOLDER)["name"]

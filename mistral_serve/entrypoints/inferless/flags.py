@@ -13,7 +13,6 @@ CLI_OPTIONS = ("runtime", "timeout", "gpu", "exclude")  # the CLI's own, which i
 
 def read_flags(flags: Mapping[str, str | None]) -> tuple[dict[str, str], dict[str, Any]]:
     """Sort flags into settings and typed request fields. A mistake is found here, before a GPU is paid for."""
-    settings: dict[str, str] = {}
     fields: dict[str, str] = {}
     for flag, value in flags.items():
         flag, equals, attached = flag.partition("=")  # the CLI does not split --seed=1
@@ -29,8 +28,6 @@ def read_flags(flags: Mapping[str, str | None]) -> tuple[dict[str, str], dict[st
             if name not in ("do_sample", "think"):
                 raise InvalidRequest(f"--{flag}", "needs a value")
             value = "true"
-        if name in SETTINGS:
-            settings[name] = value
-        else:
-            fields[name] = value
+        fields[name] = value
+    settings = {name: fields.pop(name) for name in SETTINGS if name in fields}
     return settings, validate(FlatFields, fields).model_dump(exclude_unset=True)

@@ -1,10 +1,8 @@
 """Put a registered model behind a Databricks serving endpoint."""
 
 import logging
-import re
-from collections.abc import Mapping
 from datetime import timedelta
-from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 from databricks.sdk import WorkspaceClient
@@ -53,37 +51,14 @@ print(reply.choices[0].message.content)
 SELECT ai_query('{endpoint}', 'What is the capital of France?', modelParameters => named_struct('max_tokens', 20));"""
 
 
-def served_entity(
-    model: str,
-    version: str,
-    workload_type: str | None,
-    scale_to_zero: bool | None,
-    environment: Mapping[str, str],
-    workload_size: str | None = None,
-) -> serving.ServedEntityInput:
-    """What was asked for. Where that is None, the endpoint keeps what it has, and a new one gets the default."""
-    for name, value in environment.items():
-        # Whoever may view the endpoint can read its plain variables.
-        if name.upper().endswith(("_TOKEN", "_KEY")) and not re.fullmatch(r"(\{\{secrets/[^/]+/[^/]+\}\})?", value):
-            raise SetupError(f"keep {name} in a Databricks secret, and give --env '{name}={{{{secrets/SCOPE/KEY}}}}'")
-    return serving.ServedEntityInput(
-        entity_name=model,
-        entity_version=version,
-        workload_type=_any_type(workload_type),
-        workload_size=workload_size,
-        scale_to_zero_enabled=scale_to_zero,
-        environment_vars=dict(environment),
-    )
-
-
-def deploy(endpoint: str, entity: serving.ServedEntityInput, timeout: timedelta, *, replace: bool = False) -> str:
+def deploy(endpoint: str, given: Entity, timeout: timedelta, *, replace: bool = False) -> str:
     """Create or update the endpoint, wait until it is ready, and return the calls that query it."""
     try:
         workspace = WorkspaceClient(product="mistral-serve", product_version=__version__)
     except ValueError as error:
         raise SetupError(f"no Databricks login; set DATABRICKS_HOST and DATABRICKS_TOKEN ({error})") from error
     try:
-        _create_or_update(workspace, endpoint, entity.as_dict(), replace)
+        _create_or_update(workspace, endpoint, given, replace)
         ready = _wait(workspace.serving_endpoints, endpoint, timeout)
     except OSError as error:  # the SDK's errors, and those of its connections
         raise SetupError(f"the call to Databricks at {workspace.config.host} failed: {error}") from error
@@ -96,7 +71,8 @@ def _create_or_update(workspace: WorkspaceClient, endpoint: str, given: Entity, 
     old = predecessor(endpoint, (config or {}).get("served_entities", []), given["entity_name"], replace=replace)
     new = successor(old, given, on_azure=workspace.config.is_azure)
     entity = serving.ServedEntityInput.from_dict(new)
-    entity.workload_type = _any_type(new.get("workload_type"))
+    if new.get("workload_type"):  # in place of a member of the SDK's enum, which lags behind what Databricks offers
+        entity.workload_type = SimpleNamespace(value=new["workload_type"])
 
     api, news = workspace.serving_endpoints, f"{describe(new)}, on {new.get('workload_type', 'CPU')}"
     if config is None:
@@ -120,15 +96,6 @@ def _present_config(workspace: WorkspaceClient, endpoint: str) -> dict[str, Any]
         return None
     configs = (found.get(key) or {} for key in ("config", "pending_config"))
     return next((config for config in configs if config.get("served_entities")), {})
-
-
-def _any_type(workload_type: str | None) -> Any:
-    """The SDK wants a member of its enum, which lags behind the types that Databricks offers."""
-
-    class Types(Enum):
-        GIVEN = workload_type
-
-    return Types.GIVEN if workload_type else None
 
 
 def _wait(api: serving.ServingEndpointsAPI, endpoint: str, timeout: timedelta) -> serving.ServingEndpointDetailed:
