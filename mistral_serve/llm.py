@@ -132,7 +132,7 @@ class LLM:
             for choice in range(count):
                 held = 1 if choice >= count - places else 0  # the last choices hold the places, since they run last
                 generations.append(self._start(request, admitted, choice, caller, held))
-                reservation.hand_over(held)
+                reservation.count -= held  # which the generation gives back
             return generations
 
     async def tokenize(self, request: ChatRequest) -> list[int]:

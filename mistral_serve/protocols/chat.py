@@ -29,9 +29,7 @@ class NamedSchema(Lenient):
 
     def described(self) -> dict[str, Any]:
         texts = [text for text in (self.description, self.definition.get("description")) if text]
-        return (
-            self.definition | {"description": "\n".join(dict.fromkeys(map(str, texts)))} if texts else self.definition
-        )
+        return self.definition | ({"description": "\n".join(dict.fromkeys(map(str, texts)))} if texts else {})
 
 
 class ResponseFormat(BaseModel):

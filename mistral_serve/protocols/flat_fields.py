@@ -37,10 +37,6 @@ class FlatFields(Lenient):
     seed: Integer | None = None
     think: bool | None = None
 
-    @property
-    def greedy(self) -> bool:
-        return self.temperature is None if self.do_sample is None else not self.do_sample
-
 
 class FlatRequest(WireFormat):
     """From the fields of RequestObjects, of which any may be missing or None, to those of ResponseObjects."""
@@ -69,7 +65,8 @@ class FlatRequest(WireFormat):
 
         options = {name: value for name, value in given if name in ChatRequest.model_fields}
         chat = ChatRequest.parse(options | {"messages": messages, "json_schema": schema})
-        if given.greedy:  # only now, so that a temperature which is out of range is still refused
+        greedy = given.temperature is None if given.do_sample is None else not given.do_sample
+        if greedy:  # only now, so that a temperature which is out of range is still refused
             chat = chat.model_copy(update={"temperature": 0.0})
         return [bounded(chat, reasons=self.reasons)]
 
@@ -90,14 +87,10 @@ read_request = FlatRequest
 
 
 def _turns_of_prompts(system_prompt: str, prompt: str) -> tuple[list[dict[str, str]], Origins]:
-    sources = [("system", "system_prompt", system_prompt)] if system_prompt else []
-    sources.append(("user", "prompt", prompt))
-    turns = []
-    origins: Origins = {("messages",): ("prompt",)}
-    for index, (role, name, text) in enumerate(sources):
-        turns.append({"role": role, "content": text})
-        origins["messages", index, "content", 0] = (name,)
-    return turns, origins
+    turns = [("system", "system_prompt", system_prompt)] if system_prompt else []
+    turns.append(("user", "prompt", prompt))
+    origins: Origins = {("messages", index, "content", 0): (name,) for index, (_, name, _) in enumerate(turns)}
+    return [{"role": role, "content": text} for role, _, text in turns], origins | {("messages",): ("prompt",)}
 
 
 def _with_images(messages: list[Message], origins: Origins, urls: list[str]) -> tuple[list[Message], Origins]:

@@ -28,7 +28,7 @@ def refuse_misspellings(body: Mapping[str, Any], model: type[BaseModel], *path: 
 @functools.cache
 def _slips(*options: str) -> dict[str, str]:
     """The option for each spelling that is one slip from it. A table, since a body may hold half a million keys."""
-    slips = {}
+    slips: dict[str, str] = {}
     for option in options:
         word = _letters(option)
         cuts = [(word[:place], word[place:]) for place in range(len(word) + 1)]

@@ -205,7 +205,14 @@ class Responses(WireFormat):
         if status == "completed" and all(output.kind == "reasoning" for output in self._outputs):
             events += self._open("message")  # agents take a response with no message for one that wants another turn
         events += self._close(status)
-        response = self._response(status) | {"usage": _usage(reply)}
+        response = self._response(status)
+        response["usage"] = ResponseUsage(
+            input_tokens=len(reply.prompt_token_ids),
+            input_tokens_details={"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            output_tokens=len(reply.token_ids),
+            output_tokens_details={"reasoning_tokens": reply.reasoning_tokens},
+            total_tokens=len(reply.prompt_token_ids) + len(reply.token_ids),
+        )
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         return [*events, self._event(f"response.{status}", response=response)]
@@ -303,13 +310,3 @@ def _message(item: Item, index: int) -> Item:
         case other:
             kinds = "message, function_call, function_call_output or reasoning"
             raise InvalidRequest(("input", index, "type"), f"must be {kinds}, not {other!r:.40}", "unsupported_value")
-
-
-def _usage(reply: Reply) -> ResponseUsage:
-    return ResponseUsage(
-        input_tokens=len(reply.prompt_token_ids),
-        input_tokens_details={"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
-        output_tokens=len(reply.token_ids),
-        output_tokens_details={"reasoning_tokens": reply.reasoning_tokens},
-        total_tokens=len(reply.prompt_token_ids) + len(reply.token_ids),
-    )

@@ -73,8 +73,11 @@ class TableRequest(Lenient):
     params: Annotated[_Params, explained("must be an object")] = Field(default={})
 
     def records(self) -> list[dict[str, Any]]:
-        if self.dataframe_split:
-            return _join_cells(self.dataframe_split)
+        if split := self.dataframe_split:
+            for index, cells in enumerate(split.data):
+                if len(cells) != len(split.columns):
+                    raise InvalidRequest(("rows", index), f"has {len(cells)} cells for {len(split.columns)} columns")
+            return [dict(zip(split.columns, cells, strict=True)) for cells in split.data]
         [form] = self.model_fields_set.intersection(FORMATS)
         table = getattr(self, form)
         return table if isinstance(table, list) else [table]
@@ -177,10 +180,3 @@ def _is_option(name: str, cell: Any) -> bool:
     if name not in COMMON_NAMES:
         return not is_gap(cell)
     return cell in ("low", "high") if name == "verbosity" else isinstance(cell, bool)
-
-
-def _join_cells(table: SplitTable) -> list[dict[str, Any]]:
-    for index, cells in enumerate(table.data):
-        if len(cells) != len(table.columns):
-            raise InvalidRequest(("rows", index), f"has {len(cells)} cells for {len(table.columns)} columns")
-    return [dict(zip(table.columns, cells, strict=True)) for cells in table.data]

@@ -12,6 +12,7 @@ from mistral_serve.protocols.flat_fields import FlatFields, FlatRequest
 from mistral_serve.schemas import ChatRequest, Lenient, explained, sent_as, validate
 
 EXAMPLE = '{"name": "prompt", "shape": [1], "datatype": "BYTES", "data": ["Hi"]}'
+_NOT_A_TENSOR = explained(f"needs a `name` and `data`, as in {EXAMPLE}")
 _EXAMPLE_INPUTS: list[Any] = [{"name": "prompt", "data": ["Hello"]}, {"name": "max_tokens", "data": [20]}]
 
 
@@ -26,9 +27,7 @@ class InferRequest(Lenient):
     model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": _EXAMPLE_INPUTS}]})
 
     id: Annotated[Any, sent_as(str)] = Field(default=None, description="Given back with the outputs.")
-    inputs: list[Annotated[InputTensor, explained(f"needs a `name` and `data`, as in {EXAMPLE}")]] = Field(
-        fail_fast=True
-    )
+    inputs: list[Annotated[InputTensor, _NOT_A_TENSOR]] = Field(fail_fast=True)
 
 
 class OutputTensor(TypedDict):
@@ -79,9 +78,7 @@ def write_outputs(fields: Mapping[str, str | int], model_name: str, request_id: 
         for name, value in fields.items()
     ]
     response = InferResponse(model_name=model_name, model_version="1", outputs=outputs)
-    if isinstance(request_id, str):
-        response["id"] = request_id
-    return response
+    return {**response, "id": request_id} if isinstance(request_id, str) else response
 
 
 def _one_value(data: Any, name: str) -> Any:

@@ -4,6 +4,8 @@ import asyncio
 import threading
 from collections import deque
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 
 class Places:
@@ -57,29 +59,21 @@ class Places:
                 turn.set_result(None)
 
 
-class Reservation:
+@dataclass
+class Reservation(AbstractContextManager["Reservation"]):
     """Places that one caller has taken. Those that it has not handed over go back at the end of a `with` block."""
 
-    def __init__(self, places: Places, count: int) -> None:
-        self._places = places
-        self._count = count
+    places: Places
+    count: int
 
     def try_grow_to(self, count: int) -> bool:
-        if not self._places.try_take(count - self._count):
-            return False
-        self._count = count
-        return True
-
-    def hand_over(self, count: int) -> None:
-        """These places now belong to something else, which will give them back."""
-        self._count -= count
+        if grown := self.places.try_take(count - self.count):
+            self.count = count
+        return grown
 
     def release(self) -> None:
-        self._places.give_back(self._count)
-        self._count = 0
-
-    def __enter__(self) -> "Reservation":
-        return self
+        self.places.give_back(self.count)
+        self.count = 0
 
     def __exit__(self, *exception: object) -> None:
         self.release()

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -22,30 +21,22 @@ class SharedJobs(Generic[T]):
 
     def __init__(self, kept: int) -> None:
         self._kept = kept
-        self._jobs: OrderedDict[Hashable, _Job[T]] = OrderedDict()
+        self._jobs: dict[Hashable, _Job[T]] = {}
         self._lock = threading.Lock()
 
     async def result(self, key: Hashable, submit: Callable[[], "Future[T]"]) -> T:
-        job = self._join(key, submit)
-        try:
-            return await asyncio.shield(asyncio.wrap_future(job.future))  # one caller's leaving must not cancel it
-        finally:
-            self._leave(key, job)
-
-    def _join(self, key: Hashable, submit: Callable[[], "Future[T]"]) -> _Job[T]:
         with self._lock:
             job = self._jobs.pop(key, None)
             if job is None or (job.future.done() and job.future.exception()):
                 job = _Job(submit())
             job.callers += 1
             self._jobs[key] = job  # as the newest
-            return job
-
-    def _leave(self, key: Hashable, job: _Job[T]) -> None:
-        with self._lock:
-            job.callers -= 1
-            if not job.callers and job.future.cancel():  # it had not begun, and nobody wants it now
-                del self._jobs[key]
-            unwanted = [key for key, job in self._jobs.items() if not job.callers]
-            for oldest in unwanted[: -self._kept]:
-                del self._jobs[oldest]
+        try:
+            return await asyncio.shield(asyncio.wrap_future(job.future))  # one caller's leaving must not cancel it
+        finally:
+            with self._lock:
+                job.callers -= 1
+                if not job.callers and job.future.cancel():  # it had not begun, and nobody wants it now
+                    del self._jobs[key]
+                for oldest in [key for key, job in self._jobs.items() if not job.callers][: -self._kept]:
+                    del self._jobs[oldest]

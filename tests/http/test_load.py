@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mistral_serve import LLM
-from mistral_serve.entrypoints.http import create_app
+from mistral_serve.entrypoints.http.app import create_app
 from tests.http.helpers import (
     CHAT,
     ENDLESS,

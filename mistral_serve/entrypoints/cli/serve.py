@@ -63,7 +63,7 @@ def _serve(args: argparse.Namespace, settings: Settings) -> None:
     # Set early, since a container's first process ignores a signal that has no handler. uvicorn takes over while it
     # runs, drains, and then raises the signal again. A supervisor should see that as a clean stop.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from mistral_serve.entrypoints.http import server, startup
+    from mistral_serve.entrypoints.http import server
 
     tls = (args.tls_certificate, args.tls_key) if args.tls_certificate else None
     if tls:
@@ -72,4 +72,4 @@ def _serve(args: argparse.Namespace, settings: Settings) -> None:
         raise SetupError("--tls-key needs --tls-certificate")
     with server.bind(args.host, choose_port(args)) as listener:
         server.check_key(settings, listener.getsockname()[0])
-        startup.load_and_serve(settings, listener, tls)
+        server.load_and_serve(settings, listener, tls)

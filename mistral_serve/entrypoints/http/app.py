@@ -1,8 +1,5 @@
 """The ASGI app, put together."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
@@ -18,6 +15,7 @@ from mistral_serve.entrypoints.http.gate import Gate
 from mistral_serve.entrypoints.http.memory import return_memory_when_quiet
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.request_log import RequestLog
+from mistral_serve.protocols.formats import FORMATS
 from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.settings import Settings
 
@@ -40,14 +38,15 @@ def create_loading_app(settings: Settings) -> FastAPI:
         title="mistral-serve",
         version=__version__,
         description="One model behind OpenAI's, Inferless's and MLflow's formats. In a request, null means unset.",
-        lifespan=_lifespan,
+        lifespan=return_memory_when_quiet,
         middleware=_middleware(settings),
         docs_url=None,
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route},
     )
     app.state.service = None
-    app.add_formats()
+    for wire in FORMATS:
+        app.add_format(wire)
     app.include_router(operations.router)
     app.include_router(page.router)
     return app
@@ -69,15 +68,8 @@ def _middleware(settings: Settings) -> list[Middleware]:
             allow_headers=["*"],  # OpenAI's client for browsers sends a dozen of its own
             expose_headers=["Retry-After", "X-Request-Id"],
         ),
-        Middleware(Gate, settings, need_no_key=operations.PATHS, pages=page.PATHS),
+        Middleware(Gate, settings),
     ]
-
-
-@contextlib.asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    tidying = asyncio.create_task(return_memory_when_quiet(app.state))
-    yield
-    tidying.cancel()
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -39,16 +39,16 @@ class Service:
 class Caller:
     """A route's way to the model, which counts what passes. It is used from the event loop only."""
 
-    def __init__(self, service: Service, body: bytearray, reservation: Reservation) -> None:
-        self.tokens: Counter[str] = Counter()  # for the log
-        self.first_token_at: float | None = None  # by `time.monotonic`
+    def __init__(self, service: Service, body: bytearray, reservation: Reservation, notes: dict[str, Any]) -> None:
+        self._notes = notes  # for the log
+        self._tokens = notes["tokens"] = Counter[str]()
         self._llm, self._metrics = service.llm, service.metrics
         self._body = body
         self._reservation: Reservation | None = reservation
         self._identity = object()  # not `self`, which the engine's sequences would then keep alive
         self._running: set[Generation] = set()
         self._streaming: asyncio.Task[list[Reply]] | None = None
-        # A stream's deltas, by choice, and None at its end. They wait here for a slow reader, who so holds no place.
+        # A stream's deltas, by choice, and None at its end. They wait here for a slow reader, who thus holds no place.
         self._deltas: asyncio.Queue[tuple[Delta, int] | None] = asyncio.Queue()
 
     async def answer(self, wire: type[WireFormat]) -> Response:
@@ -102,7 +102,7 @@ class Caller:
         reservation, self._reservation = self._reservation, None
         generations = await self._llm.submit_choices(call.requests[index], call.choices, reservation, self._identity)
         self._running.update(generations)
-        self.tokens["prompt_tokens"] += generations[0].prompt_tokens
+        self._tokens["prompt_tokens"] += generations[0].prompt_tokens
         return generations
 
     async def _follow(self, began: float, generations: list[Generation]) -> list[Reply]:
@@ -112,8 +112,8 @@ class Caller:
             try:
                 async for delta in generation:
                     self._metrics.count_token(generation, position, began)
-                    self.tokens["completion_tokens"] += 1
-                    self.first_token_at = self.first_token_at or generation.timings.tokens[0]
+                    self._tokens["completion_tokens"] += 1
+                    self._notes.setdefault("first_token_at", generation.timings.tokens[0])
                     if self._streaming:
                         self._deltas.put_nowait((delta, choice))
                     position += 1
@@ -139,25 +139,17 @@ class Caller:
             self._metrics.count_ending(reason)
 
 
-async def _service(request: Request) -> Service:
-    return request.app.state.service
-
-
-TheService = Annotated[Service, Depends(_service)]
-
-
-async def _caller(request: Request, service: TheService) -> AsyncIterator[Caller]:
+async def _caller(request: Request) -> AsyncIterator[Caller]:
     """FastAPI resumes this once the response has been sent, or has failed."""
+    service: Service = request.app.state.service
     service.llm.reserve().release()  # a full server says so before the upload, not after it
     body = await service.uploads.read(request)
     with service.llm.reserve() as reservation:  # only now, so that a slow upload takes no place from an answer
-        caller = Caller(service, body, reservation)
+        caller = Caller(service, body, reservation, request.scope["state"])
         del body
-        request.state.tokens = caller.tokens
         try:
             yield caller
         finally:
-            request.state.first_token_at = caller.first_token_at
             caller.close()
             service.callers_gone += 1
 

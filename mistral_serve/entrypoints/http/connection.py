@@ -16,24 +16,20 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_timer()
+        self._time_headers(True)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self.cycle and not self.cycle.response_complete:
-            self._stop_timer()
-        else:  # part of a request's headers, or the rest of a body that was refused
-            self._start_timer()
+        # With no answer under way, this is part of a request's headers, or the rest of a body that was refused.
+        self._time_headers(not self.cycle or self.cycle.response_complete)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._time_headers(False)
         super().connection_lost(exc)
 
-    def _start_timer(self) -> None:
-        if self._header_timer is None:
-            self._header_timer = self.loop.call_later(self._header_seconds, self.transport.close)
-
-    def _stop_timer(self) -> None:
-        if self._header_timer:
+    def _time_headers(self, awaited: bool) -> None:
+        if awaited:
+            self._header_timer = self._header_timer or self.loop.call_later(self._header_seconds, self.transport.close)
+        elif self._header_timer:
             self._header_timer.cancel()
             self._header_timer = None

@@ -2,12 +2,12 @@
 
 import asyncio
 import hmac
-from collections.abc import Collection
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mistral_serve.entrypoints.http import operations, page
 from mistral_serve.entrypoints.http.browsers import check_origin
 from mistral_serve.entrypoints.http.request_log import note_refusal
 from mistral_serve.entrypoints.http.responses import encode, events
@@ -19,11 +19,9 @@ from mistral_serve.settings import Settings
 class Gate:
     """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides a client's hang-up from the routes."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, need_no_key: Collection[str], pages: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings
-        self._need_no_key = need_no_key
-        self._pages = pages  # the same for everyone, and there before the model is
         # A key that was read from a file often ends in a newline, which no header can carry.
         self._key = None if settings.api_key is None else settings.api_key.get_secret_value().strip().encode()
 
@@ -46,10 +44,8 @@ class Gate:
             note_refusal(scope, refusal)
 
         try:
-            if scope["path"] not in self._pages:
-                self._check_origin(scope)
-                self._check_key(scope, wire.key_header)
-                self._check_model(scope)
+            if scope["path"] not in page.PATHS:  # which are the same for everyone, and there before the model is
+                self._check(scope, wire.key_header)
             await self._app(scope, receive, send_answer)
         except ClientDisconnect:
             pass
@@ -58,21 +54,16 @@ class Gate:
         except Exception as error:
             await refuse(Refusal.of(error))
 
-    def _check_origin(self, scope: Scope) -> None:
+    def _check(self, scope: Scope, key_header: str | None) -> None:
         if self._key is None and not self._settings.behind_gateway:  # either key keeps a stranger's page out
             check_origin(Request(scope), self._settings.allowed_origins or ())
-
-    def _check_key(self, scope: Scope, own_header: str | None) -> None:
-        if self._key is None or scope["path"] in self._need_no_key:
-            return
-        headers = dict(scope["headers"])
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        given = [scheme.lower() == b"bearer" and token, own_header and headers.get(own_header.lower().encode())]
-        if not any(key and hmac.compare_digest(key.strip(), self._key) for key in given):
-            message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
-            raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-
-    def _check_model(self, scope: Scope) -> None:
+        if self._key is not None and scope["path"] not in operations.PATHS:
+            headers = dict(scope["headers"])
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            given = [scheme.lower() == b"bearer" and token, key_header and headers.get(key_header.lower().encode())]
+            if not any(key and hmac.compare_digest(key.strip(), self._key) for key in given):
+                message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
+                raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         if scope["app"].state.service is None:
             message = "the model is still loading; try again shortly"
             raise Refusal(503, message, code="model_loading", headers={"Retry-After": "10"})

@@ -25,15 +25,12 @@ class Metrics:
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-        def metric(kind: type, name: str, meaning: str, **options: Any) -> Any:
-            family = kind(PREFIX + name, meaning, ["model_name"], registry=self.registry, **options)
-            return family.labels(llm.model_name)
+        def metric(kind: type, name: str, meaning: str, *labels: str, **options: Any) -> Any:
+            family = kind(PREFIX + name, meaning, ["model_name", *labels], registry=self.registry, **options)
+            return family if labels else family.labels(llm.model_name)
 
-        def counter_by(label: str, name: str, meaning: str) -> Counter:
-            return Counter(PREFIX + name, meaning, ["model_name", label], registry=self.registry)
-
-        self._requests = counter_by("status", "http_requests_total", "Requests to any route; 499 is a hang-up.")
-        self._endings = counter_by("finished_reason", "request_success_total", "Answers that ended, by the reason.")
+        self._requests = metric(Counter, "http_requests_total", "Requests to any route; 499 is a hang-up.", "status")
+        self._endings = metric(Counter, "request_success_total", "Answers that ended, by reason.", "finished_reason")
         self._rejections = metric(Counter, "admission_rejections_total", "Requests refused with 429.")
         self._prompt_tokens = metric(Counter, "prompt_tokens_total", "Prompt tokens, the cached ones too.")
         self._sought_tokens = metric(Counter, "prefix_cache_queries_total", "Prompt tokens sought in the prefix cache.")

@@ -2,11 +2,10 @@
 
 from typing import Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from mistral_serve.entrypoints.http.caller import TheService
 from mistral_serve.errors import EngineError
 from mistral_serve.protocols.refusals import ErrorBody
 
@@ -18,14 +17,14 @@ router = APIRouter()
 @router.api_route("/ping", methods=["GET", "HEAD"], include_in_schema=False)  # the name that SageMaker and RunPod ask
 @router.head("/health", include_in_schema=False)
 @router.get("/health", operation_id="health", responses={503: {"model": ErrorBody}})
-async def health(service: TheService) -> dict[Literal["status"], Literal["ok"]]:
+async def health(request: Request) -> dict[Literal["status"], Literal["ok"]]:
     """Whether the model is ready. `/ping` is the same."""
-    if not service.llm.stats().alive:
+    if not request.app.state.service.llm.stats().alive:
         raise EngineError("the engine has stopped; restart the server")
     return {"status": "ok"}
 
 
 @router.get("/metrics", operation_id="metrics", response_class=PlainTextResponse)
-async def metrics(service: TheService) -> Response:
+async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(request.app.state.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

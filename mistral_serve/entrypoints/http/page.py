@@ -13,7 +13,6 @@ from fastapi.responses import FileResponse, JSONResponse
 
 from mistral_serve.entrypoints.http import markdown
 from mistral_serve.entrypoints.http.body import unless_hung_up
-from mistral_serve.entrypoints.http.caller import TheService
 
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".png": "image/png"}
@@ -35,9 +34,9 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.post(MARKDOWN_PATH)
-async def format_answer(request: Request, service: TheService) -> Response:
+async def format_answer(request: Request) -> Response:
     """The body is the Markdown itself."""
-    text = await service.uploads.read(request)
+    text = await request.app.state.service.uploads.read(request)
     return JSONResponse({"html": await unless_hung_up(request, markdown.to_html(text))})
 
 

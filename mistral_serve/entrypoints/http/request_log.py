@@ -33,7 +33,8 @@ class RequestLog:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began = time.monotonic()
-        request_id = _request_id(scope)
+        given_id = dict(scope["headers"]).get(b"x-request-id", b"")
+        request_id = given_id.decode() if USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex
         state = scope.setdefault("state", {})
         state["status"] = status = HUNG_UP  # until the response has been sent whole
 
@@ -65,11 +66,6 @@ def note_refusal(scope: Scope, refusal: Refusal) -> None:
         "param": refusal.param if FIELD_NAME.fullmatch(refusal.param or "") else None,
         "cause": f"{own_words.rstrip()} ..." if quoted else own_words,
     }
-
-
-def _request_id(scope: Scope) -> str:
-    given = dict(scope["headers"]).get(b"x-request-id", b"")
-    return given.decode() if USABLE_ID.fullmatch(given) else uuid.uuid4().hex
 
 
 def _log_request(scope: Scope, request_id: str, began: float) -> None:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from starlette.routing import compile_path
 
 from mistral_serve.entrypoints.http.body import unless_hung_up
-from mistral_serve.entrypoints.http.caller import TheCaller, TheService
+from mistral_serve.entrypoints.http.caller import TheCaller
 from mistral_serve.protocols.base import WireFormat
 from mistral_serve.protocols.formats import FORMATS
 
@@ -30,23 +30,22 @@ def format_at(path: str) -> type[WireFormat]:
 
 
 class App(FastAPI):
-    def add_formats(self) -> None:
-        for wire in FORMATS:
-            for path, operation_id in wire.routes.items():
-                self._add(wire, path, operation_id)
-
     def openapi(self) -> dict[str, Any]:
-        """With the classes that a body refers to moved to where its references point."""
+        if self.openapi_schema:
+            return self.openapi_schema
         spec = super().openapi()
-        for path in spec["paths"].values():
-            if "post" in path:
-                body = path["post"]["requestBody"]["content"]["application/json"]["schema"]
-                spec["components"]["schemas"].update(body.pop("$defs", {}))
+        kinds: list[Any] = [(wire, "validation", TypeAdapter(wire.takes)) for wire in FORMATS if wire.takes]
+        bodies, classes = TypeAdapter.json_schemas(kinds, ref_template="#/components/schemas/{model}")
+        spec["components"]["schemas"] |= classes["$defs"]
+        for (wire, _), schema in bodies.items():
+            body = {"required": True, "content": {"application/json": {"schema": schema}}}
+            for path in wire.routes:
+                spec["paths"][compile_path(path)[1]]["post"]["requestBody"] = body
         return spec
 
-    def _add(self, wire: type[WireFormat], path: str, operation_id: str) -> None:
-        async def get(service: TheService) -> Response:
-            return JSONResponse(wire.describe(service.llm))
+    def add_format(self, wire: type[WireFormat]) -> None:
+        async def get() -> Response:
+            return JSONResponse(wire.describe(self.state.service.llm))
 
         async def post(request: Request, caller: TheCaller) -> Response:
             return await unless_hung_up(request, caller.answer(wire))
@@ -54,24 +53,16 @@ class App(FastAPI):
         header = wire.key_header
         keys: list[Any] = [KEY, APIKeyHeader(name=header, scheme_name=header, auto_error=False)] if header else [KEY]
         answer = MAY_STREAM if wire.may_stream else {}
-        parameters = [ANY_NAME | {"name": name} for name in compile_path(path)[2]]
-        self.add_api_route(
-            path,
-            post if wire.takes else get,
-            methods=["POST" if wire.takes else "GET"],
-            name=operation_id,
-            operation_id=operation_id,
-            description=wire.__doc__,
-            dependencies=[Security(key) for key in keys],
-            response_model=wire.gives,
-            responses={"default": {"model": wire.refuses, "description": "A refusal."}, 200: answer},
-            openapi_extra={"parameters": parameters or None, "requestBody": wire.takes and _request_body(wire.takes)},
-        )
-
-
-def _request_body(kind: Any) -> dict[str, Any]:
-    # Not `json_schema`, which writes a lone class in place. A generated client would have no name for it.
-    schemas, classes = TypeAdapter.json_schemas(
-        [("body", "validation", TypeAdapter(kind))], ref_template="#/components/schemas/{model}"
-    )
-    return {"required": True, "content": {"application/json": {"schema": schemas["body", "validation"] | classes}}}
+        for path, operation_id in wire.routes.items():
+            self.add_api_route(
+                path,
+                post if wire.takes else get,
+                methods=["POST" if wire.takes else "GET"],
+                name=operation_id,
+                operation_id=operation_id,
+                description=wire.__doc__,
+                dependencies=[Security(key) for key in keys],
+                response_model=wire.gives,
+                responses={"default": {"model": wire.refuses, "description": "A refusal."}, 200: answer},
+                openapi_extra={"parameters": [ANY_NAME | {"name": name} for name in compile_path(path)[2]] or None},
+            )

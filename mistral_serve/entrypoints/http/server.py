@@ -6,7 +6,9 @@ import os
 import socket
 import ssl
 import sys
+import threading
 import time
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 from fastapi import FastAPI
 
-from mistral_serve.entrypoints.http.app import create_app
+from mistral_serve.entrypoints.http.app import attach_model, create_app, create_loading_app
 from mistral_serve.entrypoints.http.connection import Connection
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
@@ -64,15 +66,6 @@ def check_key(settings: Settings, address: str) -> None:
         raise SetupError("api_key: it is blank; give a key, or leave the setting out")
 
 
-def allow_many_connections() -> None:
-    """Each takes a file descriptor. At the usual soft limit of 1,024, that many silent clients keep others out."""
-    if sys.platform == "linux":
-        import resource
-
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-
-
 def url_of(listener: socket.socket, tls: Tls | None = None) -> str:
     address, port = listener.getsockname()[:2]
     host = f"[{address}]" if ":" in address else address
@@ -106,3 +99,44 @@ class Server(uvicorn.Server):
 
 def create_server(llm: "LLM", tls: Tls | None = None) -> Server:
     return Server(create_app(llm), llm.settings, tls)
+
+
+def load_and_serve(settings: Settings, listener: socket.socket, tls: Tls | None) -> None:
+    """Serve from the start, while a thread loads the model, until a signal comes. A failed load raises its error."""
+    app, url = create_loading_app(settings), url_of(listener, tls)
+    server = Server(app, settings, tls)
+    loaded: Future[LLM] = Future()
+
+    def load() -> None:
+        try:
+            from mistral_serve.llm import LLM
+
+            llm = LLM(settings)
+            llm.warm_up()
+            attach_model(app, llm)
+        except BaseException as error:
+            loaded.set_exception(error)
+            server.should_exit = True
+        else:
+            loaded.set_result(llm)
+            log.info("Serving %s at %s", llm.model_name, url)
+
+    # Each connection takes a file descriptor. At the usual soft limit of 1,024, that many silent ones keep others out.
+    if sys.platform == "linux":
+        import resource
+
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    log.info("Loading %s; until it is ready, 503 is the answer at %s", settings.model, url)
+    try:
+        threading.Thread(target=load, name="loading", daemon=True).start()
+        server.run([listener])
+    except (SystemExit, KeyboardInterrupt) as stop:
+        if not loaded.done():
+            # Python's own exit would wait for the download's threads, or abort in a thread that is inside torch.
+            # A later start takes up a download that was cut short, and clears away a half-prepared folder.
+            os._exit(130 if isinstance(stop, KeyboardInterrupt) else int(stop.code or 0))
+        raise
+    finally:
+        if loaded.done():
+            loaded.result().close()  # or the error of a failed load is raised

@@ -64,7 +64,7 @@ class ChatModel(_Model):
     @staticmethod
     def signature() -> ModelSignature:
         # The options that we refuse are declared too, or MLflow would drop them and the answer would ignore them.
-        columns = _columns(*(Chat.takes.model_fields | UNSUPPORTED))
+        columns = _columns(*{**Chat.takes.model_fields, **UNSUPPORTED})
         params = ParamSchema([_param(name, None) for name in ("max_tokens", "temperature", "top_p")])
         return ModelSignature(columns, CHAT_MODEL_OUTPUT_SCHEMA, params)
 
