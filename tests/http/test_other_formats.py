@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from mistral_serve import LLM
 from mistral_serve.entrypoints import inferless
 from tests.http.helpers import HELLO, INFER, INVOCATIONS, SHORT, events, inputs, refusal, served, user
-from tests.support import pictures
+from tests.support import pictures, scripted
 
 
 @pytest.mark.parametrize("path", [INFER, "/v2/models/other/infer", "/v2/models/owner/name/versions/1/infer"])
@@ -87,3 +88,39 @@ def test_a_bad_row_is_named_for_mlflows_clients_too(http):
     error = refusal(response)
     assert error["param"] == "rows[1].max_tokens"
     assert response.json() == {"error": error, "error_code": "INVALID_PARAMETER_VALUE", "message": error["message"]}
+
+
+def test_a_row_and_a_deployments_call_get_3072_tokens_by_default(http, monkeypatch):
+    bounds, submit = [], LLM.submit_choices
+
+    def noting(llm, request, *others):
+        bounds.append(request.max_tokens)
+        return submit(llm, request, *others)
+
+    monkeypatch.setattr(LLM, "submit_choices", noting)
+    short = {"json_schema": '{"const": 1}'}
+
+    assert http.post(INVOCATIONS, json={"inputs": [{"messages": HELLO} | short]}).json() == {"predictions": ["1"]}
+    assert http.post(INFER, json=inputs(**short)).status_code == 200
+    assert bounds == [3072, 3072]
+
+
+def test_json_that_is_cut_off_is_an_error_that_names_max_tokens(http):
+    cut_off = {"json_schema": json.dumps({"const": list(range(30))}), "max_tokens": 4}
+
+    row = refusal(http.post(INVOCATIONS, json={"inputs": [SHORT, SHORT | cut_off]}))
+    call = refusal(http.post(INFER, json=inputs(**cut_off)))
+
+    assert row["message"] == "rows[1].max_tokens: the JSON was cut off after 4 tokens; raise it"
+    assert call["message"] == "max_tokens: the JSON was cut off after 4 tokens; raise it"
+
+
+def test_thinking_that_uses_up_max_tokens_fails_a_row_and_shows_in_a_calls_finish_reason(reasoner_llm):
+    with served(reasoner_llm) as http:
+        rows = [{"messages": HELLO}, {"messages": HELLO, "max_tokens": 3}]
+        error = refusal(http.post(INVOCATIONS, json={"inputs": rows}))
+        outputs = http.post(INFER, json=inputs(max_tokens=3)).json()["outputs"]
+
+        assert http.post(INVOCATIONS, json={"inputs": rows[:1]}).json() == {"predictions": [scripted.ANSWER]}
+    assert (error["param"], "only thought" in error["message"]) == ("rows[1].max_tokens", True)
+    assert [output["data"][0] for output in outputs[:2]] == ["", "length"]

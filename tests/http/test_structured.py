@@ -80,10 +80,12 @@ def test_a_named_choice_gives_one_call_of_that_tool(client):
 
 
 def test_the_client_puts_streamed_calls_together(client):
-    options = OPTIONS | {"messages": HELLO, "tools": TOOLS, "tool_choice": "required", "max_tokens": 120}
+    # The miniature may go on calling to the limit, where the client would raise for a strict tool.
+    tools = [{"type": "function", "function": {**tool["function"], "strict": False}} for tool in TOOLS]
+    options = OPTIONS | {"messages": HELLO, "tools": tools, "tool_choice": "required", "max_tokens": 120}
 
     def calls(message):
-        assert len({call.id for call in message.tool_calls}) == len(message.tool_calls)
+        assert len({call.id for call in message.tool_calls}) == len(message.tool_calls) > 0
         return [(call.function.name, call.function.arguments) for call in message.tool_calls]
 
     with client.chat.completions.stream(**options) as stream:

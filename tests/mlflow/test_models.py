@@ -89,6 +89,16 @@ def test_the_default_length_shrinks_to_fit_and_a_given_one_is_refused(table_mode
     assert "rows[0].max_tokens" in refusal(table_model.predict, table, {"max_tokens": 100})
 
 
+def test_a_row_gets_3072_tokens_by_default_and_json_that_is_cut_off_is_refused(table_model, monkeypatch):
+    bounds, real = [], LLM.map
+    monkeypatch.setattr(LLM, "map", lambda llm, rows: bounds.append(rows[0].max_tokens) or real(llm, rows))
+    table = [{"messages": ask("Hi"), "json_schema": '{"const": [1, 2, 3]}'}]
+
+    assert [json.loads(text) for text in table_model.predict(table)] == [[1, 2, 3]]
+    assert "rows[0].max_tokens: the JSON was cut off" in refusal(table_model.predict, table, {"max_tokens": 2})
+    assert bounds == [3072, 2]
+
+
 def test_an_empty_table_has_no_answers(table_model):
     assert table_model.predict(pd.DataFrame({"messages": []})) == []
 
@@ -198,8 +208,9 @@ def test_a_reasoning_models_table_has_room_to_think_and_gives_the_answer_alone(s
 
     with loaded(uri) as model:
         texts = [model.predict([{"messages": ask("Hi")}], params) for params in ({}, {"max_tokens": 500})]
+        assert "rows[0].max_tokens: " in refusal(model.predict, [{"messages": ask("Hi")}], {"max_tokens": 3})
 
-    assert (texts, bounds) == ([[scripted.ANSWER]] * 2, [4096, 500])
+    assert (texts, bounds) == ([[scripted.ANSWER]] * 2, [4096, 500, 3])
 
 
 def test_a_reasoning_models_thoughts_come_apart_from_its_chat_answer(chat_model, reasoner_llm, monkeypatch):
