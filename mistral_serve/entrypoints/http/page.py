@@ -48,7 +48,7 @@ async def docs() -> Response:
 
 async def static_file(request: Request) -> Response:
     file = FILES[request.scope["route"].path]
-    return FileResponse(file, headers=HEADERS, media_type=MEDIA_TYPES[file.suffix])
+    return FileResponse(file, headers=HEADERS if STATIC in file.parents else None, media_type=MEDIA_TYPES[file.suffix])
 
 
 for path in FILES:
