@@ -15,7 +15,10 @@ from tests.http.helpers import CHAT
 from tests.mlflow.support import running
 from tests.support import pictures
 
-pytestmark = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux can cap another process")
+pytestmark = [
+    pytest.mark.slow,  # each limit has a quick test too, at a small size
+    pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux can cap another process"),
+]
 
 LIMITS, CONTEXT = Settings(), 131072
 DOT = pictures.encoded(Image.new("RGB", (1, 1)))

@@ -83,6 +83,23 @@ def test_the_context(http):
     assert refusal(http.post(CHAT, json={"messages": user("a" * 30_000_000)}))["code"] == "context_length_exceeded"
 
 
+def test_a_prompt_is_tokenized_only_up_to_the_limit_on_characters(miniature_llm):
+    limit = 2 * miniature_llm.context_length
+    with served(miniature_llm, max_chars_per_token=2) as http:
+        at, past = (http.post(CHAT, json=SHORT | {"messages": user("1" * size)}) for size in (limit, limit + 1))
+
+    assert f"the prompt has {limit + 1:,} characters" in refusal(past)["message"]
+    assert "characters" not in refusal(at)["message"]
+
+
+def test_the_length_of_a_stop_string_and_the_number_of_alternatives(http):
+    at_the_limits = SHORT | {"stop": "x" * 1000, "logprobs": True, "top_logprobs": 20}
+
+    assert http.post(CHAT, json=at_the_limits).status_code == 200
+    assert refusal(http.post(CHAT, json=at_the_limits | {"stop": "x" * 1001}))["param"] == "stop[0]"
+    assert refusal(http.post(CHAT, json=at_the_limits | {"top_logprobs": 21}))["param"] == "top_logprobs"
+
+
 def test_the_limits_on_fetching_images(miniature_llm):
     with image_host() as host:
         size = len(host.picture)

@@ -89,7 +89,7 @@ def test_the_client_puts_streamed_calls_together(client):
         return [(call.function.name, call.function.arguments) for call in message.tool_calls]
 
     with client.chat.completions.stream(**options) as stream:
-        streamed = stream.get_final_completion().choices[0].message
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message
 
     assert calls(streamed) == calls(client.chat.completions.create(**options).choices[0].message)
 
