@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 HUNG_UP = 499  # nginx's status for a client that left; it is logged, never sent
 USABLE_ID = re.compile(rb"[ -~]{1,200}")
 FIELD_NAME = re.compile(r"[\w.\[\]]+", re.ASCII)  # an unknown key is named too, and may be any text
-# A message quotes its caller or a library only after a colon, in quotes or in brackets. A limit's name is no quote.
-QUOTING = re.compile(rf""":|(?<!\w)['"]|\((?!(?:{"|".join(Settings.model_fields)})\))""")
+# A message quotes its caller or a library only after a colon, or in any quotes or brackets. A limit's name is no quote.
+QUOTING = re.compile(rf"""[:`]|(?<!\w)['"]|\((?!(?:{"|".join(Settings.model_fields)})\))""")
 
 
 class RequestLog:
