@@ -100,7 +100,7 @@ def test_pages_are_resumed_and_those_of_a_replaced_file_are_redone(batch, scans,
 
 
 def test_a_heic_photo_gets_its_row(batch, tmp_path):
-    shutil.copy(Path(__file__).parents[1] / "images/sideways.heic", tmp_path / "IMG_1.HEIC")
+    shutil.copy(Path(__file__).parents[1] / "documents/sideways.heic", tmp_path / "IMG_1.HEIC")
     summary = batch(".", prompt="What?")
     assert (summary.rows, summary.failed) == (1, 0)
 
