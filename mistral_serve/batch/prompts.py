@@ -58,13 +58,17 @@ class Prompter:
             if fold(name) not in self._columns and re.fullmatch(r"[\w -]+", name):
                 log.warning("{%s} in --prompt names no column, so it stays as it is. The columns: %s.", name, listed)
         if not self._columns & wanted_columns(template):
-            log.warning("--prompt names no column and there is no image, so every row asks the same question.")
+            raise InvalidRequest(
+                "--prompt",
+                f"it names no column and there is no column `image`, so the model would see nothing of a row. Name one "
+                f"of {listed} in braces, or rename the column of files to `image`",
+            )
 
     def question(self, row: Row) -> Question:
         cells = row.cells
         images = [row.file] if row.file else _images(cell(cells, "image"))
         if self._template is not None:
-            return self._one_turn(self._fill(self._template, cells, may_be_blank=bool(images)), images)
+            return self._one_turn(self._fill(self._template, cells, has_image=bool(images)), images)
         messages = cell(cells, "messages")
         if not is_blank(messages):
             return Question([*self._system, *self._conversation(messages, images)], "messages")
@@ -79,11 +83,12 @@ class Prompter:
         turn = Message.model_validate({"role": "user", "content": [*images, text]})
         return Question([*self._system, turn], "prompt")
 
-    def _fill(self, template: str, cells: Mapping[str, Any], may_be_blank: bool) -> str:
+    def _fill(self, template: str, cells: Mapping[str, Any], has_image: bool) -> str:
         values = {name: cell(cells, name) for name in _PLACEHOLDER.findall(template) if fold(name) in self._columns}
         texts = {name: "" if is_blank(value) else as_text(value) for name, value in values.items()}
-        if texts and not any(texts.values()) and not may_be_blank:
-            raise InvalidRequest("prompt", f"the row has nothing for {', '.join(f'{{{name}}}' for name in texts)}")
+        if not any(texts.values()) and not has_image:  # the model would make an answer up
+            wanted = ", ".join(f"{{{name}}}" for name in texts) or "`image`"
+            raise InvalidRequest("prompt", f"the row has nothing for {wanted}")
         # In one pass, so that braces within a cell stay text.
         return _PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), template)
 

@@ -206,10 +206,10 @@ def test_unnamed_and_doubled_columns_lose_nothing(batch, tmp_path):
     assert list(read_jsonl(tmp_path / "out.jsonl")[0].values())[:5] == ["0", "a", "Hi", "b", "c"]
 
 
-def test_with_no_column_to_look_for_the_header_is_found_by_its_shape(batch, tmp_path):
-    (tmp_path / "in.csv").write_text("Samples, March;\nid;note\n01;a, b\n02;c\n")
-    batch("in.csv", prompt="Tell a joke")
-    assert column(tmp_path / "out.jsonl", "note") == ["a, b", "c"]
+def test_a_prompt_that_would_show_the_model_nothing_of_a_row_is_refused_with_the_columns(batch, tmp_path):
+    (tmp_path / "in.csv").write_text("Samples, March;\nid;file\n01;a, b.pdf\n02;c.pdf\n")
+    with pytest.raises(InvalidRequest, match=r"--prompt: it names no column .* one of 'id', 'file' in braces"):
+        batch("in.csv", prompt="Read this invoice.")
 
 
 def test_the_header_must_be_near_the_top(batch, tmp_path):

@@ -35,6 +35,13 @@ def test_a_prompt_is_filled_from_columns_and_all_else_stays_text(batch, answer, 
     assert "{height} in --prompt names no column" in caplog.text
 
 
+def test_a_row_with_no_image_is_not_asked_about_one(batch, tmp_path):
+    pictures.noise(30, 30).save(tmp_path / "a.png")
+    (tmp_path / "in.csv").write_text("id,image\n1,a.png\n2,\n")
+    batch("in.csv", prompt="Read this invoice.")
+    assert column(tmp_path / "out.jsonl", "error") == [None, "prompt: the row has nothing for `image`"]
+
+
 def test_a_thinking_models_thoughts_get_a_column_of_their_own(batch, reasoner_llm, tmp_path):
     write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Weather?", "reasoning": "mine"}])
 
