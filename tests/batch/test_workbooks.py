@@ -145,3 +145,13 @@ def test_any_list_gets_a_sheet_with_a_name_that_excel_allows(batch, tmp_path, na
     sheets = read_xlsx(tmp_path / "out.xlsx")
     assert list(sheets) == ["results", *titles]
     assert values(sheets[titles[-1]]) == [{"row": 2, "prompt": "Hi", "n": 1}]
+
+
+def test_a_doubtful_null_is_marked_too(batch, tmp_path, monkeypatch):
+    monkeypatch.setattr(xlsx_writer, "DOUBTFUL", 1.1)
+    write_prompts(tmp_path / "in.jsonl", ["Hi"])
+
+    batch("in.jsonl", "out.xlsx", json_schema=an_object(vat={"const": None}), max_tokens=60, confidence=True)
+
+    [row] = read_xlsx(tmp_path / "out.xlsx")["results"]
+    assert (row["vat"].value, is_marked(row["vat"]), is_marked(row["error"])) == (None, True, False)

@@ -143,6 +143,8 @@ class _Sheet:
     def _write(self, place: int, value: Any, style: Any) -> None:
         sheet, row = self._worksheet, self._row
         if value is None:
+            if style is not self._book.style():  # a value that the model missed is as doubtful as a wrong one
+                sheet.write_blank(row, place, None, style)
             return
         self._widths[place] = max(self._widths[place], len(str(value)))
         if not isinstance(value, str):
