@@ -94,6 +94,19 @@ def test_a_field_is_a_date_where_the_schema_says_so(batch, tmp_path):
     assert row["code"].value == "2025-03-01"
 
 
+def test_an_amount_that_the_model_wrote_as_a_string_can_be_summed(batch, tmp_path):
+    texts = {"total": "-12.50", "count": "3", "code": "007", "local": "3.371,93", "long": "1234567890123456"}
+    decimals = {name: {"anyOf": [{"type": "number"}, {"type": "string"}], "const": texts[name]} for name in texts}
+    schema = an_object(**decimals, zip={"type": "string", "const": "10115"})
+    write_prompts(tmp_path / "in.jsonl", ["Hi"])
+
+    batch("in.jsonl", "out.xlsx", json_schema=schema, max_tokens=300)
+
+    [row] = read_xlsx(tmp_path / "out.xlsx")["results"]
+    assert [row[name].value for name in [*texts, "zip"]] == [-12.5, 3, "007", "3.371,93", "1234567890123456", "10115"]
+    assert (row["total"].number_format, row["count"].number_format) == ("0.00", "0")
+
+
 def list_of(item, count):
     return {"type": "array", "items": item, "minItems": count, "maxItems": count}
 

@@ -21,14 +21,18 @@ class Field:
         return ".".join(self.path)
 
     @property
+    def types(self) -> set[str]:
+        return {kind for form in self.forms for kind in _listed(form.get("type", []))} - {"null"}
+
+    @property
     def type(self) -> str | None:
         """Its one type apart from null, if it has just one."""
-        kinds = {kind for form in self.forms for kind in _listed(form.get("type", []))} - {"null"}
-        return kinds.pop() if len(kinds) == 1 else None
+        return self.types.pop() if len(self.types) == 1 else None
 
     @property
     def format(self) -> str | None:
-        return next((form["format"] for form in self.forms if "format" in form), None)
+        usual = "decimal" if self.types == {"number", "string"} else None  # which is how Pydantic describes one
+        return next((form["format"] for form in self.forms if "format" in form), usual)
 
     def value_in(self, value: Any) -> Any:
         for key in self.path:

@@ -29,6 +29,7 @@ MAX_TEXT = 32_767  # UTF-16 units, of which a character may take two
 DIGITS = 15
 FIRST_DAY = (1900, 3)  # before it, spreadsheets disagree by a day
 
+_AMOUNT = re.compile(r"-?(0|[1-9]\d*)(?P<fraction>\.\d+)?", re.ASCII)
 _PARSERS: dict[str | None, TypeAdapter[Any]] = {
     "date": TypeAdapter(datetime.date),
     "date-time": TypeAdapter(datetime.datetime),
@@ -165,6 +166,9 @@ def _typed(value: Any, schema_format: str | None) -> tuple[Any, str | None]:
             value = _PARSERS[schema_format].validate_python(value) if re.match(r"\d{4}-", value) else value
         except ValidationError:  # another branch of a union may allow any text
             return as_text(value), "@"
+    amount = isinstance(value, str) and schema_format == "decimal" and _AMOUNT.fullmatch(value)
+    if amount and sum(map(str.isdigit, value)) <= DIGITS:  # as text, SUM would skip it
+        return float(value), "0" + re.sub(r"\d", "0", amount["fraction"] or "")
 
     if value is None or is_nan(value):
         return None, None
