@@ -8,6 +8,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import resource
 import signal
 import sys
@@ -52,6 +53,8 @@ def serve(memory: int) -> None:
 def _answer(task: str, data: bytes, arguments: list[Any]) -> tuple[dict[str, Any], bytes]:
     try:
         with _opened(data) as document:
+            if task == "count":
+                _check_count(document, data)
             result, pixels = _TASKS[task](document, *arguments)
     except Unreadable as cause:
         return {"refusal": str(cause)}, b""
@@ -133,6 +136,14 @@ def _page(document: Any, number: int) -> Iterator[Any]:
 
 def _damaged(number: int) -> Unreadable:
     return Unreadable(f"page {number} of the PDF is damaged or missing")
+
+
+def _check_count(document: Any, data: bytes) -> None:
+    """pdfium believes the count of pages that a file states, and drops the rest. It counts them only if that is 0."""
+    uncounted = re.sub(rb"/Count\s+\d+", lambda count: b"/Count 0".ljust(len(count[0])), data)
+    with contextlib.suppress(pdfium.PdfiumError), contextlib.closing(pdfium.PdfDocument(uncounted)) as whole:
+        if len(whole) > len(document):
+            raise Unreadable(f"the PDF is damaged: it has {len(whole):,} pages, and counts {len(document):,} of them")
 
 
 def _lost_its_content(document: Any, page: Any) -> bool:

@@ -142,6 +142,11 @@ def test_a_page_that_is_lost_from_the_middle_is_named(first_lost):
     assert "page 2" in refusal(data[: data.index(first_lost)] + data[data.index(b"8 0 obj") :])
 
 
+@pytest.mark.parametrize(("count", "cause"), [(b"2", "has 3 pages, and counts 2 of them"), (b"4", "page 4")])
+def test_a_wrong_count_of_pages_is_refused(count, cause):
+    assert cause in refusal(THREE_PAGES["pdf"].replace(b"/Count 3", b"/Count " + count))
+
+
 def test_a_wrong_table_of_objects_does_no_harm():
     data = THREE_PAGES["pdf"].replace(b"%PDF-1.7\n", b"%PDF-1.7\n% added by an editor\n")
     assert [middle(page) for page in read(data)] == [RED, GREEN, BLUE]
