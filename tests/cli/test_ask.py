@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -81,6 +82,13 @@ def test_the_answer_fits_a_schema_file(cli, tmp_path):
     assert json.loads(cli("ask", "Where?", "--json-schema", tmp_path / "schema.json")[1]) == {"city": "Köln"}
     status, _, err = cli("ask", "Where?", "--json-schema", tmp_path / "schema.json", "--max-tokens", "2")
     assert (status, "error: --max-tokens: the JSON was cut off" in err) == (1, True)
+
+
+def test_a_file_gets_every_letter_whatever_the_locale(cli, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps({"const": "Łódź"}))
+    with (tmp_path / "out.txt").open("w", encoding="cp1252") as file, contextlib.redirect_stdout(file):
+        cli("ask", "Where?", "--json-schema", tmp_path / "schema.json")
+    assert (tmp_path / "out.txt").read_bytes() == '"Łódź"\n'.encode()
 
 
 def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_all(cli, tmp_path, monkeypatch):

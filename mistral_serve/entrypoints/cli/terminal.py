@@ -93,7 +93,8 @@ def check_options(options: dict[str, Any], settings: Settings) -> None:
 def answer(llm: "LLM", request: ChatRequest) -> Reply:
     """Stream the answer to stdout, and then say how fast it came. A model's thinking goes to stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a Latin-1 terminal has no emoji
+        # The locale's encoding may lack a letter of the answer. A file or a pipe must get them all.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     started = time.monotonic()
     with errors_renamed(_as_typed):
         generation = llm.submit(request)
