@@ -3,12 +3,16 @@
 `stored/0.1.0` is that release's work on `tiny`, a Mistral3 with random weights, and `answer.json` is what it answered.
 A logged model there lacks its copy of the package, its requirements and its weights, which were those in `volume`.
 The folders that its MLmodel names, and that loading never reads, were renamed.
+
+`stored/c2017e8/jobs` has batch jobs that this commit ran on `tiny`, with each way to name a file. Nothing is fetched
+from their URLs.
 """
 
 import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -88,6 +92,30 @@ def test_a_journal_keeps_its_answers_and_knows_its_output(files):
 
     assert summary.reused == 3
     assert job.output.read_bytes() == (STORED / "batch" / "out.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "scans files.jsonl --prompt Total?",
+        "scans pages.jsonl --prompt Total? --per-page",
+        "links.jsonl links-out.jsonl",
+        "cells.parquet cells-out.jsonl",
+        "requests.jsonl requests-out.jsonl",
+        "western.csv western-out.csv --encoding cp1252",
+    ],
+)
+def test_a_journal_keeps_its_answers_however_a_row_names_its_file(files, monkeypatch, capsys, arguments):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("c2017e8") / "jobs", files / "jobs"))
+    monkeypatch.setattr("mistral_serve.llm.LLM", no_model)
+    output = Path(arguments.split()[1])
+    written = output.read_bytes()
+
+    with mock.patch.dict(os.environ):
+        assert main(f"batch {arguments} --model ../tiny --dtype float32 --temperature 0 --max-tokens 2".split()) == 0
+
+    assert ": 0 answered" in capsys.readouterr().err
+    assert output.read_bytes() == written
 
 
 def test_an_answer_from_the_first_page_of_a_longer_tiff_is_redone(files):
