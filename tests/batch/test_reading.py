@@ -9,13 +9,12 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mistral_serve import InvalidRequest
 from mistral_serve.batch.readers.csv import CsvTable
 from mistral_serve.batch.readers.headers import HEADER_WITHIN
-from mistral_serve.batch.readers.text import SAMPLE_BYTES
 from tests.batch.files import column, read_csv, read_jsonl, read_xlsx, values, write_jsonl, write_xlsx
 from tests.support import pictures
 
@@ -46,7 +45,7 @@ SAVED = {
     "empty-rows.jsonl": "\n" + JSONL.replace("\n", "\n\n \n"),
     "title.jsonl": "// Questions, March\n" + JSONL.rstrip(),
     "commas.jsonl": JSONL.replace("\n", ",\n"),
-    "western.csv": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
+    "big-endian.csv": ("\ufeff" + SEMICOLONS).encode("utf-16-be"),
     "unicode-text.txt": CSV.replace(',"', '\t"').replace("id,", "id\t").replace("\n", "\r\n").encode("utf-16"),
     "powershell.jsonl": JSONL.encode("utf-16"),
     "clean.xlsx": {"Sheet": [HEADER, *ROWS]},
@@ -90,28 +89,6 @@ def test_any_cell_that_the_csv_module_writes_is_read_back(tmp_path, rows, separa
     assert [list(row.cells.values()) for row in table.rows()] == [row for row in rows if "".join(row).strip()]
 
 
-@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@example(text="вивр  мве ")
-@given(text=st.text("ab éß€“©±Ãпривет日本😀\x1b", min_size=1, max_size=12).filter(str.strip))
-def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
-    save(tmp_path / "in.csv", f"id,prompt\n{text},Hi\n")
-    assert [row.cells["id"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == [text]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("shift", ["", "x"])
-def test_a_long_file_is_judged_by_whole_characters(tmp_path, encoding, shift):
-    lines = [shift + "é", *["😀é" * 200] * (SAMPLE_BYTES // 1000)]
-    save(tmp_path / "in.csv", "\n".join(["prompt", *lines]).encode(encoding))
-    assert [row.cells["prompt"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == lines
-
-
-def test_a_ledger_full_of_currency_signs_is_cp1252(tmp_path):
-    rows = [["Tea", f"£{number}.00", "£0.20", "1,40€"] for number in range(40)]
-    save(tmp_path / "in.csv", "\r\n".join(map(";".join, [["item", "net", "vat", "euros"], *rows])).encode("cp1252"))
-    assert [list(row.cells.values()) for row in CsvTable(tmp_path / "in.csv", {"item"}).rows()] == rows
-
-
 @pytest.mark.parametrize("name", ["in.csv", "in.xlsx"])
 def test_a_letterhead_that_names_a_column_is_not_the_header(batch, answer, tmp_path, name):
     rows = [["Text", "Business account"], ["Date", "31.03."], ["Date", "Text", "Sum"], ["01.03.", "Rent", "5"]]
@@ -133,17 +110,29 @@ def test_a_wrapped_header_and_a_computed_number_are_read_as_the_sheet_shows_them
     assert column(tmp_path / "out.jsonl", "Net\namount") == [0.1 + 0.7]
 
 
-def test_an_encoding_may_be_named(batch, tmp_path):
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Zażółć gęślą jaźń", "cp1250"), ("Café à 1,40€", "cp1252"), ("Привет", "windows-1251")]
+)
+@pytest.mark.parametrize(("name", "form"), [("in.csv", "prompt\r\n%s\r\n"), ("in.jsonl", '{"prompt": "%s"}')])
+def test_an_encoding_is_never_guessed_and_may_be_named(batch, answer, tmp_path, name, form, text, encoding):
+    save(tmp_path / name, (form % text).encode(encoding))
+    with pytest.raises(InvalidRequest, match=r"not text in utf-8\. .* give --encoding cp1252"):
+        batch(name)
+
+    batch(name, encoding=encoding)
+
+    assert [(row["prompt"], row["generated_text"]) for row in read_jsonl(tmp_path / "out.jsonl")] == [
+        (text, answer(text))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("utf8", "not text in utf-8"), ("utf-16", "not text in utf-16"), ("hex", "is not known")]
+)
+def test_a_wrong_encoding_is_refused(batch, tmp_path, encoding, cause):
     save(tmp_path / "in.csv", "prompt\nПривет, как дела?\n".encode("cp1251"))
-    with pytest.raises(InvalidRequest, match="not text in UTF-8, UTF-16 or cp1252; name its encoding"):
-        batch("in.csv")
-    for encoding, cause in [("utf8", "not text in utf-8"), ("utf-16", "not text in utf-16"), ("hex", "is not known")]:
-        with pytest.raises(InvalidRequest, match=cause):
-            batch("in.csv", encoding=encoding)
-
-    batch("in.csv", encoding="windows-1251")
-
-    assert column(tmp_path / "out.jsonl", "prompt") == ["Привет, как дела?"]
+    with pytest.raises(InvalidRequest, match=cause):
+        batch("in.csv", encoding=encoding)
 
 
 def test_a_sheets_cells_keep_their_types_and_reach_the_model_as_they_are_shown(batch, answer, tmp_path):

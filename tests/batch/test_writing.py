@@ -62,7 +62,7 @@ def test_csv_has_a_bom_if_the_input_had_one(batch, tmp_path, mark):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_csv_from_excels_own_export_has_a_bom(batch, tmp_path, encoding):
     (tmp_path / "in.csv").write_text("id;prompt\n1;Café\n", encoding=encoding)
-    batch("in.csv", "out.csv")
+    batch("in.csv", "out.csv", encoding=None if encoding == "utf-16" else encoding)
     assert (tmp_path / "out.csv").read_bytes().startswith("\ufeffid,prompt,".encode())
 
 

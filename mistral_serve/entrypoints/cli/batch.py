@@ -33,7 +33,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--per-page", action="store_true", help="in a folder, a row for each page of a PDF or TIFF")
     parser.add_argument("--recursive", action="store_true", help="in a folder, read its subfolders too")
     parser.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns to read)")
-    parser.add_argument("--encoding", metavar="NAME", help="of a text INPUT (default: UTF-8, UTF-16 or cp1252)")
+    parser.add_argument("--encoding", metavar="NAME", help="of a text INPUT, such as cp1252 (default: UTF-8 or UTF-16)")
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N rows")
     parser.add_argument("--ray", action="store_true", help="run on Ray: a local one, or the cluster at RAY_ADDRESS")
     parser.add_argument("--workers", type=int, metavar="N", help="with --ray, how many engines (default: one per GPU)")
