@@ -15,7 +15,7 @@ from PIL import Image
 from benchmarks.common import MiB, hardware_name, in_new_process, print_table
 from mistral_serve import LLM, Settings
 from mistral_serve.batch import Job, run_on
-from mistral_serve.documents.pages import PageReader
+from mistral_serve.documents.reading import PageReader
 from tests.support import documents, models
 
 OPTIONS = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}

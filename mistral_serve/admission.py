@@ -12,7 +12,7 @@ from typing import Any
 from mistral_serve.chat import Codec, ReplyRules
 from mistral_serve.chat.framing import begun_reply
 from mistral_serve.chat.grammar.trial import SAFE_COMPLEXITY
-from mistral_serve.documents.pages import Pages, fetch_pages
+from mistral_serve.documents.reading import Pages, fetch_pages
 from mistral_serve.engine.constraints import Constraint, Grammars
 from mistral_serve.errors import InvalidRequest, too_long
 from mistral_serve.runtime.shared_jobs import SharedJobs

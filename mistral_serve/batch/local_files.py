@@ -12,7 +12,7 @@ from pathlib import Path
 from mistral_serve.documents.data_urls import is_data_url, read_data_url
 from mistral_serve.documents.fetch import fetch_image
 from mistral_serve.documents.local_files import local_image_url
-from mistral_serve.documents.pages import count_pages
+from mistral_serve.documents.reading import count_pages
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import Message, Part

@@ -20,7 +20,7 @@ from mistral_serve.chat.thinking import ThinkTokens, find_thinking
 from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
 from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
-from mistral_serve.documents.pages import Page, Pages
+from mistral_serve.documents.reading import Page, Pages
 from mistral_serve.errors import InvalidRequest, too_long
 from mistral_serve.schemas import ChatRequest, TextRequest, Tool
 from mistral_serve.schemas.json_text import parse_json, write_json

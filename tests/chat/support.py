@@ -3,7 +3,7 @@
 import numpy as np
 
 from mistral_serve import Settings
-from mistral_serve.documents.pages import fetch_pages
+from mistral_serve.documents.reading import fetch_pages
 from mistral_serve.engine.constraints import next_masks
 from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest

@@ -6,7 +6,7 @@ import pytest
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
 from mistral_serve.documents.data_urls import data_url
-from mistral_serve.documents.pages import fetch_pages
+from mistral_serve.documents.reading import fetch_pages
 
 
 async def checked_pages(*files, page=0, longest_side=1540, **settings):

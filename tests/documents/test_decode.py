@@ -11,9 +11,9 @@ from mistral_common.tokens.tokenizers.image import ImageConfig, ImageEncoder, Sp
 from PIL import Image, ImageFile
 
 from mistral_serve import InvalidRequest, Settings
-from mistral_serve.documents import images
 from mistral_serve.documents.data_urls import read_data_url
 from mistral_serve.documents.local_files import local_image_url
+from mistral_serve.documents.readers import picture as images
 from mistral_serve.runtime.blocking import wait_for
 from tests.support.pictures import encoded, noise
 

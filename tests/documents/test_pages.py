@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from mistral_serve import InvalidRequest, Settings
-from mistral_serve.documents import images
-from mistral_serve.documents.pages import count_pages
+from mistral_serve.documents.readers import picture as images
+from mistral_serve.documents.reading import count_pages
 from tests.documents.reading import middle, read, refusal
 from tests.support.documents import FONT, assembled, encrypted, filled, pdf, stream, text_pdf, words
 from tests.support.pictures import encoded, noise

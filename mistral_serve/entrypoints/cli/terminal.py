@@ -53,7 +53,7 @@ def image_part(path_or_url: str, field: str, settings: Settings) -> dict[str, st
     from mistral_serve.documents.data_urls import data_url
     from mistral_serve.documents.fetch import fetch_image
     from mistral_serve.documents.local_files import local_image_url
-    from mistral_serve.documents.pages import PageReader
+    from mistral_serve.documents.reading import PageReader
     from mistral_serve.runtime.blocking import wait_for
 
     with errors_renamed(lambda error: error.at(field)):

@@ -11,9 +11,9 @@ from PIL import Image
 
 from mistral_serve.documents.allowance import Allowance
 from mistral_serve.documents.fetch import fetch_images, file_parts
-from mistral_serve.documents.images import check_image, decode_image, image_size, page_frames
 from mistral_serve.documents.kinds import is_pdf
-from mistral_serve.documents.pdfs import Pdf
+from mistral_serve.documents.readers.pdf import Pdf
+from mistral_serve.documents.readers.picture import check_image, decode_image, image_size, page_frames
 from mistral_serve.errors import FieldPath, InvalidRequest, Where
 from mistral_serve.runtime.workers import TEXT_WORKERS
 from mistral_serve.schemas import ChatRequest
