@@ -16,7 +16,7 @@ import httpx2
 from safehttpx import is_public_ip
 
 from mistral_serve import __version__
-from mistral_serve.documents.allowance import Allowance, Refused
+from mistral_serve.documents.limits import Allowance, Refused
 from mistral_serve.settings import Settings
 
 _HEADERS = {

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from mistral_serve.documents.allowance import Allowance, Refused
 from mistral_serve.documents.data_urls import is_data_url, read_data_url
+from mistral_serve.documents.limits import Allowance, Refused
 from mistral_serve.errors import FieldPath, InvalidRequest, Where
 from mistral_serve.runtime.many import in_order
 from mistral_serve.runtime.workers import TEXT_WORKERS

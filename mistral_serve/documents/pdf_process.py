@@ -15,7 +15,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from mistral_serve.documents.allowance import Refused
+from mistral_serve.documents.limits import Refused
 from mistral_serve.errors import EngineError
 
 MEMORY = 2 << 30  # for one process. A picture at the default limit on pixels takes a quarter of it.

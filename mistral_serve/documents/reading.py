@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import Image
 
-from mistral_serve.documents.allowance import Allowance
 from mistral_serve.documents.fetch import fetch_images, file_parts
 from mistral_serve.documents.kinds import is_pdf
+from mistral_serve.documents.limits import Allowance
 from mistral_serve.documents.readers.pdf import Pdf
 from mistral_serve.documents.readers.picture import check_image, decode_image, image_size, page_frames
 from mistral_serve.errors import FieldPath, InvalidRequest, Where

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from mistral_serve.documents import pdf_process
-from mistral_serve.documents.allowance import Refused
+from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.readers import pdf as pdfs
 from tests.documents.reading import checked_pages, middle, read, refusal
 from tests.support.documents import filled, greedy_pdf, pdf, slow_pdf, text_pdf

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from mistral_serve.documents.allowance import Allowance, Refused
+from mistral_serve.documents.limits import Allowance, Refused
 from mistral_serve.documents.pdf_process import TooSlow, run_job
 from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
