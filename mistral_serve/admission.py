@@ -6,13 +6,13 @@ Each step is awaited. So a request that waits holds no thread, and one whose cal
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from mistral_serve.chat import Codec, ReplyRules
 from mistral_serve.chat.framing import begun_reply
 from mistral_serve.chat.grammar.trial import SAFE_COMPLEXITY
-from mistral_serve.documents.reading import Pages, fetch_pages
+from mistral_serve.documents.limits import blaming
+from mistral_serve.documents.reading import Documents, read_documents
 from mistral_serve.engine.constraints import Constraint, Grammars
 from mistral_serve.errors import InvalidRequest, too_long
 from mistral_serve.runtime.shared_jobs import SharedJobs
@@ -43,32 +43,32 @@ class Admission:
 
     async def admit(self, request: ChatRequest, choices: int) -> Admitted:
         """Every mistake in a request shows here, so none is found after its stream has begun."""
-        pages = await self._fetch(request)
-        prompt, rules = await TEXT_WORKERS.run(_text_size(request, pages), self._encode, request, pages)
+        documents = await self._fetch(request)
+        prompt, rules = await TEXT_WORKERS.run(_text_size(request, documents), self._encode, request, documents)
         max_tokens = self._max_tokens(request, prompt)
         constraints = await self._constraints(request, rules, choices)
         if prompt.images:
-            await self._check_pictures(pages)
+            await self._check_pictures(documents)
         return Admitted(prompt.salted(request.cache_salt), max_tokens, constraints)
 
     async def tokenize(self, request: ChatRequest) -> list[int]:
-        pages = await self._fetch(request)
-        size = _text_size(request, pages)
-        prompt = await TEXT_WORKERS.run(size, self._codec.tokenize, request, pages, self._context_length)
+        documents = await self._fetch(request)
+        size = _text_size(request, documents)
+        prompt = await TEXT_WORKERS.run(size, self._codec.tokenize, request, documents, self._context_length)
         return prompt.token_ids
 
-    async def _fetch(self, request: ChatRequest) -> Pages:
+    async def _fetch(self, request: ChatRequest) -> Documents:
         check_parts(request, self._settings.max_parts)
-        return await fetch_pages(request, self._settings, self._codec.longest_side)
+        return await read_documents(request, self._settings, self._codec.longest_side)
 
-    def _encode(self, request: ChatRequest, pages: Pages) -> tuple[Prompt, ReplyRules | None]:
+    def _encode(self, request: ChatRequest, documents: Documents) -> tuple[Prompt, ReplyRules | None]:
         self._check_token_ids("logit_bias", request.logit_bias)
         if isinstance(request, TextRequest) and isinstance(request.prompt, list):
             self._check_token_ids("prompt", request.prompt)
         if request.confidence and (request.json_schema is None or begun_reply(request)):
             raise InvalidRequest("confidence", "it needs a JSON Schema, and an answer that the model writes whole")
         rules = self._codec.reply_rules(request)
-        return self._codec.encode(request, pages, self._context_length), rules
+        return self._codec.encode(request, documents, self._context_length), rules
 
     def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
         size = self._grammars.size
@@ -84,11 +84,11 @@ class Admission:
             raise too_long("max_tokens", self._context_length, cause)
         return min(wanted, room)
 
-    async def _check_pictures(self, pages: Pages) -> None:
+    async def _check_pictures(self, documents: Documents) -> None:
         await self._loader.run(0, self._codec.prepare_for_images)
-        # One at a time, so that requests take turns, and a picture whose caller has left is never begun.
-        for page in dict.fromkeys(chain(*pages.values())):
-            await page.check()
+        for field, document in documents.items():
+            with blaming(field):
+                await document.check()
 
     async def _constraints(
         self, request: ChatRequest, rules: ReplyRules | None, choices: int
@@ -119,10 +119,11 @@ class Admission:
             return refusal.at(*refusal.path)
 
 
-def _text_size(request: ChatRequest, pages: Pages) -> int:
+def _text_size(request: ChatRequest, documents: Documents) -> int:
     """Roughly the work of encoding a request, in characters. It runs in the event loop, so it stops counting early."""
     per_value, enough = 100, 3_000_000
-    values: list[Any] = [request.json_schema, *(page.text for page in chain(*pages.values()))]
+    values: list[Any] = [request.json_schema]
+    values += [page.text for document in documents.values() for page in document.pages.values()]
     if isinstance(request, TextRequest):
         values.append(request.prompt)
     for tool in request.tools:

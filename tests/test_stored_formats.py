@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 
 from mistral_serve import LLM, Settings
-from mistral_serve.batch import Job, journal, run
+from mistral_serve.batch import Engine, Job, journal, run
 from mistral_serve.checkpoint import manifest
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.entrypoints.inferless import deploy
@@ -62,8 +62,13 @@ def prepared_in(files):
     return folder
 
 
-def no_model(work):
-    pytest.fail("a row's key has changed, so its answer was lost")
+@pytest.fixture
+def no_model(monkeypatch):
+    monkeypatch.setattr(Engine, "start", lambda _: pytest.fail("a row's key has changed, so its answer was lost"))
+
+
+def run_here(job, **settings):
+    return run(job, Settings(**settings), Engine(Settings(**settings)))
 
 
 @pytest.mark.usefixtures("any_reader")
@@ -83,12 +88,12 @@ def test_a_volume_is_not_prepared_again(files):
 
 
 @pytest.mark.usefixtures("any_reader")
-def test_a_journal_keeps_its_answers_and_knows_its_output(files):
+def test_a_journal_keeps_its_answers_and_knows_its_output(files, no_model):
     folder = files / "batch"
     options = {"temperature": 0, "max_tokens": 20, "json_schema": json.loads((folder / "schema.json").read_bytes())}
     job = Job(folder / "in.jsonl", folder / "out.csv", system="Be brief.", options=options)
 
-    summary = run(job, Settings(model=str(files / "tiny"), dtype="float32"), no_model)
+    summary = run_here(job, model=str(files / "tiny"), dtype="float32")
 
     assert summary.reused == 3
     assert job.output.read_bytes() == (STORED / "batch" / "out.csv").read_bytes()
@@ -105,9 +110,8 @@ def test_a_journal_keeps_its_answers_and_knows_its_output(files):
         "western.csv western-out.csv --encoding cp1252",
     ],
 )
-def test_a_journal_keeps_its_answers_however_a_row_names_its_file(files, monkeypatch, capsys, arguments):
+def test_a_journal_keeps_its_answers_however_a_row_names_its_file(files, no_model, monkeypatch, capsys, arguments):
     monkeypatch.chdir(shutil.copytree(STORED.with_name("c2017e8") / "jobs", files / "jobs"))
-    monkeypatch.setattr("mistral_serve.llm.LLM", no_model)
     output = Path(arguments.split()[1])
     written = output.read_bytes()
 
@@ -122,21 +126,21 @@ def test_an_answer_from_the_first_page_of_a_longer_tiff_is_redone(files):
     """That release read no further. Its answer for a TIFF of one page stands."""
     job = Job(files / "faxes", files / "faxes" / "out.jsonl", "Total?", options={"temperature": 0, "max_tokens": 2})
 
-    summary = run(job, Settings(model=str(files / "tiny"), dtype="float32"))
+    summary = run_here(job, model=str(files / "tiny"), dtype="float32")
 
     assert (summary.reused, summary.asked, summary.failed) == (1, 1, 0)
     assert journaled_rows(job.output)[2:] == [2]
     assert "at least" in str(summary)  # its lines do not give a prompt's length
 
 
-def test_a_journal_of_the_default_model_keeps_its_answers(tmp_path):
+def test_a_journal_of_the_default_model_keeps_its_answers(tmp_path, no_model):
     (tmp_path / "in.csv").write_text("city,image\nParis,\nTokyo,map.png\n")
     (tmp_path / "map.png").write_bytes(b"any bytes")
     (tmp_path / "out.jsonl.journal").write_text(JOURNAL_1)
     options = {"temperature": 0, "max_tokens": 20}
     job = Job(tmp_path / "in.csv", tmp_path / "out.jsonl", "Where is {city}?", "Be brief.", options)
 
-    run(job, Settings(), no_model)
+    run_here(job)
 
     assert [json.loads(line)["generated_text"] for line in job.output.read_text().splitlines()] == ["France", "Japan"]
 

@@ -8,7 +8,6 @@ import socket
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,8 +15,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from mistral_serve.batch.answers import AnswerAll, Answerer, OnAnswer, Task, Work
+from mistral_serve.batch.answerer import AnswerAll, Done, Task
+from mistral_serve.batch.engine import answering
+from mistral_serve.batch.fingerprint import model_fingerprint
 from mistral_serve.errors import EngineError, MistralServeError, SetupError
+from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,27 @@ LOADING_DEATHS = 3
 STALL_MINUTES = 60
 
 
+class Cluster:
+    def __init__(self, settings: Settings, workers: int | None = None) -> None:
+        self._settings = settings
+        self._workers = workers
+
+    def fingerprint(self) -> list[Any]:
+        return model_fingerprint(self._settings)
+
+    @contextmanager
+    def start(self) -> Iterator[AnswerAll]:
+        with _connected() as cluster:
+            count, resources = plan_workers(cluster, self._settings.device, self._workers)
+            log.info(
+                "Loading the model in %s Ray worker(s), on %s.", count, "GPUs" if resources["num_gpus"] else "CPUs"
+            )
+            yield partial(_answer_all, _portable(self._settings), count, resources)
+
+
 @contextmanager
-def ray_engines(work: Work, workers: int | None = None) -> Iterator[AnswerAll]:
+def _connected() -> Iterator[dict[str, float]]:
+    """Gives what the cluster has, and words Ray's errors for the user."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
     from ray.data.exceptions import ExecutionTimeoutError
@@ -48,9 +69,7 @@ def ray_engines(work: Work, workers: int | None = None) -> Iterator[AnswerAll]:
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"Ray did not start (RAY_ADDRESS: {address}): {error}") from error
     try:
-        count, resources = plan_workers(ray.cluster_resources(), work.settings.device, workers)
-        log.info("Loading the model in %s Ray worker(s), on %s.", count, "GPUs" if resources["num_gpus"] else "CPUs")
-        yield partial(_answer_all, _portable(work), count, resources)
+        yield ray.cluster_resources()
     except ExecutionTimeoutError as error:
         raise EngineError(
             f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or keep dying. Ray's logs say "
@@ -75,18 +94,17 @@ def plan_workers(cluster: dict[str, float], device: str, workers: int | None) ->
     return workers, {"num_gpus": min(gpus, 1), "num_cpus": cpus}
 
 
-def _portable(work: Work) -> Work:
+def _portable(settings: Settings) -> Settings:
     """A worker has another working directory."""
-    settings = work.settings
     paths = {"model": settings.model} if Path(settings.model).expanduser().is_dir() else {}
     if settings.prepared_dir:
         paths["prepared_dir"] = settings.prepared_dir
     absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
-    return replace(work, settings=settings.model_copy(update=absolute))
+    return settings.model_copy(update=absolute)
 
 
 def _answer_all(
-    work: Work, workers: int, resources: dict[str, float], tasks: Iterable[Task], on_answer: OnAnswer
+    settings: Settings, workers: int, resources: dict[str, float], tasks: Iterable[Task], done: Done
 ) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -96,7 +114,7 @@ def _answer_all(
     context.execution_no_progress_timeout_s = 60 * STALL_MINUTES
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    rows = math.ceil(2 * work.settings.max_batch_size / BLOCKS_PER_WORKER)
+    rows = math.ceil(2 * settings.max_batch_size / BLOCKS_PER_WORKER)
     blocks = []
     remaining = iter(tasks)
     while some_tasks := list(islice(remaining, rows)):
@@ -111,9 +129,9 @@ def _answer_all(
     loads = ray.remote(Loads).options(num_cpus=0, scheduling_strategy=here).remote()
     results = ray.data.from_arrow_refs(blocks).map_batches(
         Worker,
-        fn_constructor_args=[work, loads],
+        fn_constructor_args=[settings, loads],
         compute=pool,
-        batch_size=rows,
+        batch_size=1,
         batch_format="pyarrow",
         **resources,
     )
@@ -122,7 +140,7 @@ def _answer_all(
         for result in _unpack(block):
             if isinstance(result, MistralServeError):
                 raise result
-            on_answer(*result)
+            done(*result)
 
 
 class Loads:
@@ -143,26 +161,26 @@ class Loads:
 class Worker:
     """An error that ends the job is sent as a result, since Ray would wrap it in pages of traceback."""
 
-    def __init__(self, work: Work, loads: Any) -> None:
-        self._answerer: Answerer | MistralServeError
+    def __init__(self, settings: Settings, loads: Any) -> None:
+        self._failure = None
         try:
-            self._answerer = _load(work, loads)
+            self._answer_all = _load(settings, loads)
         except Exception as error:  # such as a library that is broken on this node
             cause = error if isinstance(error, MistralServeError) else f"{type(error).__name__}: {error}"
-            self._answerer = SetupError(f"in a Ray worker on {socket.gethostname()}: {cause}")
+            self._failure = SetupError(f"in a Ray worker on {socket.gethostname()}: {cause}")
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        if isinstance(self._answerer, MistralServeError):
-            return _pack([self._answerer])
-        answers = []
+        if self._failure:
+            return _pack([self._failure])
+        outcomes = []
         try:
-            self._answerer.answer_all(_unpack(block), lambda row, answer: answers.append((row, answer)))
+            self._answer_all(_unpack(block), lambda row, outcome: outcomes.append((row, outcome)))
         except EngineError as error:
             return _pack([error])
-        return _pack(answers)
+        return _pack(outcomes)
 
 
-def _load(work: Work, loads: Any) -> Answerer:
+def _load(settings: Settings, loads: Any) -> AnswerAll:
     import ray
 
     worker = ray.get_runtime_context().get_actor_id()  # a restart keeps it
@@ -173,14 +191,15 @@ def _load(work: Work, loads: Any) -> Answerer:
         )
     from mistral_serve.llm import LLM
 
-    answerer = Answerer(LLM(work.settings), work)
+    llm = LLM(settings)
     loads.end.remote(worker)
-    return answerer
+    return answering(llm)
 
 
 def _pack(items: list[Any]) -> pa.Table:
-    return pa.table({"item": pa.array(map(pickle.dumps, items), pa.large_binary())})
+    """As one pickle, in which the tasks share their schema."""
+    return pa.table({"items": pa.array([pickle.dumps(items)], pa.large_binary())})
 
 
 def _unpack(block: pa.Table) -> list[Any]:
-    return [pickle.loads(item) for item in block["item"].to_pylist()]
+    return [item for items in block["items"].to_pylist() for item in pickle.loads(items)]

@@ -5,21 +5,20 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from mistral_serve.batch import openai_batch
-from mistral_serve.batch.answers import Answer, AnswerAll, Answerer, Task, Work
+from mistral_serve.batch.answerer import AnswerAll, Answerer, Outcome
+from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import WRITERS, Job, check_output, open_input, shared_request
-from mistral_serve.batch.fingerprint import job_key, row_key
+from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import Entry, Journal
 from mistral_serve.batch.ledger import Ledger
-from mistral_serve.batch.local_files import LocalFiles
 from mistral_serve.batch.prompts import Prompter, Question
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.batch.summary import Summary
@@ -28,29 +27,11 @@ from mistral_serve.batch.writers.files import Result
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
-
 log = logging.getLogger(__name__)
 
-Engines = Callable[[Work], AbstractContextManager[AnswerAll]]  # loads the model, here or on a cluster
 
-
-@contextmanager
-def _own_engine(work: Work) -> Iterator[AnswerAll]:
-    from mistral_serve.llm import LLM
-
-    with LLM(work.settings) as llm:
-        yield Answerer(llm, work).answer_all
-
-
-def run_on(job: Job, llm: "LLM") -> Summary:
-    """Run a job on a model that is already loaded."""
-    return run(job, llm.settings, lambda work: nullcontext(Answerer(llm, work).answer_all))
-
-
-def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary:
-    """All that can be checked is checked before `engines` loads a model, and with no row to do it loads none."""
+def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
+    """All that can be checked is checked before the answerer starts."""
     request = shared_request(job, settings)
     check_output(job)
     table = open_input(job, settings)
@@ -58,19 +39,17 @@ def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary
         openai_batch.check_job(job)
         question_of = openai_batch.RequestReader(job.system, job.options, settings).question
         write_table = openai_batch.write_results
-        # Each request now has the job's options as its own.
-        job = replace(job, options={})
-        request = shared_request(job, settings)
+        request = shared_request(replace(job, options={}), settings)  # each line has the job's options as its own
         added = AddedColumns([], None, confidence=False)
     else:
         added = AddedColumns(table.columns, request.json_schema, request.confidence)
         question_of = Prompter(table.columns, job.prompt, job.system, settings).question
         write_table = WRITERS[job.output.suffix.lower()]
-    work = Work(settings, job.options, table.folder.absolute())
-    shared_key = job_key(settings, request.model_copy(update={"confidence": False}))  # scoring changes no answer
+    work = Work(request, table.folder.absolute(), settings)
+    keys = RowKeys(answerer.fingerprint(), request, work.folder, settings)
 
     with _storage_errors(job), closing(Journal(job.output)) as journal, closing(Ledger()) as ledger:
-        _plan(ledger, table, job.limit, question_of, shared_key, work)
+        _plan(ledger, table, job.limit, question_of, keys)
         reused = ledger.reuse(entry for entry in journal.entries() if entry.holds_for(request))
         summary = Summary(job.output, reused, table.left_out)
 
@@ -79,8 +58,8 @@ def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary
                 log.info("Carrying on from %s: %s rows are done, and %s are to do.", journal.path, reused, to_do)
             elif any(journal.entries()):
                 log.info("The input, options, settings or model changed, so no earlier answer is used.")
-            with engines(work) as answer_all:
-                _collect(answer_all, to_do, ledger, journal, request.max_tokens, summary)
+            with answerer.start() as answer_all:
+                _collect(answer_all, work, ledger, journal, summary)
             if missing := ledger.count_to_do():
                 raise EngineError(f"{missing:,} rows got no answer; run the same command again to carry on")
 
@@ -97,29 +76,25 @@ def run(job: Job, settings: Settings, engines: Engines = _own_engine) -> Summary
 
 
 def _plan(
-    ledger: Ledger, table: Table, limit: int | None, question_of: Callable[[Row], Question], shared_key: str, work: Work
+    ledger: Ledger, table: Table, limit: int | None, question_of: Callable[[Row], Question], keys: RowKeys
 ) -> None:
     """Enter each row in the ledger: with its question and its key, or with the reason why it cannot be asked."""
-    files = LocalFiles(work.folder, work.settings)
     for number, row in enumerate(islice(table.rows(), limit), start=1):
         if row.error:
             ledger.settle(number, Answer(error=row.error))
             continue
         try:
             question = question_of(table.as_meant(row))
-            key = row_key(shared_key + openai_batch.options_as_text(question), files.for_key(question.messages))
-            ledger.ask(Task(number, question), key)
+            ledger.ask(number, keys.of(question), question)
         except InvalidRequest as error:
             ledger.settle(number, Answer(error=str(error), code=error.code))
 
 
-def _collect(
-    answer_all: AnswerAll, to_do: int, ledger: Ledger, journal: Journal, max_tokens: int | None, summary: Summary
-) -> None:
+def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal, summary: Summary) -> None:
     started = time.monotonic()
     with tqdm(
         initial=summary.reused,
-        total=summary.reused + to_do,
+        total=summary.reused + ledger.count_to_do(),
         unit=" rows",
         bar_format="{l_bar}{bar}| {n:,}/{total:,} [{rate_noinv_fmt}, {remaining} left]",
         smoothing=0,  # rows end in bursts, so only the whole run's rate foretells its end
@@ -129,17 +104,19 @@ def _collect(
         maxinterval=60,
     ) as progress:
 
-        def keep(row: int, answer: Answer) -> None:
+        def keep(row: int, outcome: Outcome) -> None:
+            key, question = ledger.asked(row)
+            answer = work.answer(question, outcome)
             if not ledger.settle(row, answer):
                 return  # a worker that dies has its rows sent again
             if not answer.error:
-                journal.record(Entry.of(answer, row, ledger.key(row), max_tokens))
+                journal.record(Entry(row=row, key=key, max_tokens=work.shared.max_tokens, **dict(answer)))
             summary.asked += 1
             summary.tokens += answer.tokens
             summary.prompt_tokens += answer.prompt_tokens
             progress.update()
 
-        answer_all(ledger.to_do(), keep)
+        answer_all(starmap(work.task, ledger.to_do()), keep)
     summary.seconds = time.monotonic() - started
 
 

@@ -12,54 +12,23 @@ from pydantic import BaseModel, ValidationError
 
 from mistral_serve.batch.answers import Answer
 from mistral_serve.checkpoint.files import sha256_of
-from mistral_serve.errors import FieldPath, InvalidRequest
+from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas import ChatRequest
 
 FORMAT_VERSION = 1
 _HEADER = json.dumps({"format": "mistral-serve batch journal", "version": FORMAT_VERSION}).encode() + b"\n"
 
 
-class Entry(BaseModel):
+class Entry(Answer):
     """A row that was answered. Failures are not recorded, which is why a rerun tries them again."""
 
     row: int
     key: str  # a digest of all that decides the answer, apart from max_tokens
+    max_tokens: int | None
+    # A line may lack an answer's other fields, and a release that does not know one passes over it.
     generated_text: str
     finish_reason: str
     tokens: int
-    max_tokens: int | None
-    # A line may lack these, and a release that does not know them passes over them.
-    prompt_tokens: int = 0
-    reasoning: str | None = None
-    confidence: list[tuple[FieldPath, float]] | None = None
-    completion: Any = None
-
-    @classmethod
-    def of(cls, answer: Answer, row: int, key: str, max_tokens: int | None) -> "Entry":
-        return cls(
-            row=row,
-            key=key,
-            generated_text=answer.text or "",
-            finish_reason=answer.finish_reason or "",
-            tokens=answer.tokens,
-            max_tokens=max_tokens,
-            prompt_tokens=answer.prompt_tokens,
-            reasoning=answer.reasoning,
-            confidence=None if answer.confidence is None else list(answer.confidence.items()),
-            completion=answer.completion,
-        )
-
-    @property
-    def answer(self) -> Answer:
-        return Answer(
-            self.generated_text,
-            self.finish_reason,
-            tokens=self.tokens,
-            prompt_tokens=self.prompt_tokens,
-            reasoning=self.reasoning,
-            confidence=None if self.confidence is None else dict(self.confidence),
-            completion=self.completion,
-        )
 
     def holds_for(self, request: ChatRequest) -> bool:
         """An answer that ended by itself stands under any limit that it fits, so raising the limit redoes little."""
@@ -104,7 +73,7 @@ class Journal:
         return self._read(Entry)
 
     def record(self, entry: Entry) -> None:
-        self._append(entry.model_dump(exclude_defaults=True))
+        self._append({"row": entry.row, "key": entry.key} | entry.model_dump(exclude_defaults=True))
 
     def write_output(self, write: Callable[[Path], None]) -> None:
         """Have `write` fill a file that then takes OUTPUT's place at once, so that none sees half an OUTPUT."""

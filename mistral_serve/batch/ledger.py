@@ -8,8 +8,9 @@ import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from mistral_serve.batch.answers import Answer, Task
+from mistral_serve.batch.answers import Answer
 from mistral_serve.batch.journal import Entry
+from mistral_serve.batch.prompts import Question
 
 _TABLES = """
 CREATE TABLE saved (key, row, answer);  -- from the journal, and not yet claimed by a row
@@ -28,8 +29,8 @@ class Ledger:
     def close(self) -> None:
         self._db.close()
 
-    def ask(self, task: Task, key: str) -> None:
-        self._db.execute("INSERT INTO asked VALUES (?, ?, ?)", (task.row, key, pickle.dumps(task.question)))
+    def ask(self, row: int, key: str, question: Question) -> None:
+        self._db.execute("INSERT INTO asked VALUES (?, ?, ?)", (row, key, pickle.dumps(question)))
 
     def settle(self, row: int, answer: Answer) -> bool:
         """Keep a row's first answer, and say whether this was it."""
@@ -38,7 +39,7 @@ class Ledger:
 
     def reuse(self, entries: Iterable[Entry]) -> int:
         """Give saved answers to the rows that ask the same, each to one row, and count them."""
-        saved = ((entry.key, entry.row, pickle.dumps(entry.answer)) for entry in entries)
+        saved = ((entry.key, entry.row, pickle.dumps(entry)) for entry in entries)
         self._db.executemany("INSERT INTO saved VALUES (?, ?, ?)", saved)
         reused = 0
         # First the rows that are where they were, so that rows which ask the same keep their own samples. Then those
@@ -51,12 +52,13 @@ class Ledger:
                     reused += self.settle(row, pickle.loads(found[1]))
         return reused
 
-    def key(self, row: int) -> str:
-        return str(self._db.execute("SELECT key FROM asked WHERE row = ?", (row,)).fetchone()[0])
+    def asked(self, row: int) -> tuple[str, Question]:
+        key, question = self._db.execute("SELECT key, question FROM asked WHERE row = ?", (row,)).fetchone()
+        return key, pickle.loads(question)
 
-    def to_do(self) -> Iterator[Task]:
+    def to_do(self) -> Iterator[tuple[int, Question]]:
         rows = self._db.execute(f"SELECT row, question {_TO_DO} ORDER BY row")
-        return (Task(row, pickle.loads(question)) for row, question in rows)
+        return ((row, pickle.loads(question)) for row, question in rows)
 
     def count_to_do(self) -> int:
         return int(self._db.execute(f"SELECT count(*) {_TO_DO}").fetchone()[0])

@@ -1,6 +1,5 @@
 """OpenAI's Batch format: a whole chat request on each line of INPUT, and a result line for each in OUTPUT."""
 
-import json
 import uuid
 from pathlib import Path
 from typing import Any
@@ -67,14 +66,6 @@ class RequestReader:
         if as_text(custom_id) in self._ids:
             raise InvalidRequest("custom_id", f"an earlier line has {as_text(custom_id):.100} too")
         self._ids.add(as_text(custom_id))
-
-
-def options_as_text(question: Question) -> str:
-    """For a row's key: the request's own options, without those that change no answer."""
-    labels = ("model", "user", "metadata", "store", "stream", "stream_options")
-    if question.body is None:
-        return ""
-    return json.dumps(sorted((name, value) for name, value in question.body.items() if name not in labels))
 
 
 def write_results(path: Path, result: Result) -> None:

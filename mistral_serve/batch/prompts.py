@@ -21,7 +21,7 @@ _PLACEHOLDER = re.compile(r"\{(?!\s*\})([^{}\n]+)\}")
 
 @dataclass(frozen=True)
 class Question:
-    messages: list[Message]  # an image's `url` may still be a path
+    messages: list[Message]  # a file's `url` may still be a path
     column: str  # the one that an error should blame: `prompt` or `messages`
     body: dict[str, Any] | None = None  # the rest of a request in OpenAI's format, where the row is one
 
@@ -111,9 +111,6 @@ def _images(value: Any) -> list[Part]:
         return [part for item in value for part in _images(item)]
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # as Hugging Face's datasets store a picture
         return _images(value["bytes"] or value["path"])
-    if isinstance(value, bytes):
-        value = "data:application/octet-stream;base64," + as_text(value)
-    if not isinstance(value, str):
+    if not isinstance(value, str | bytes):
         raise InvalidRequest("image", f"it must be a path or a URL, not {as_text(value):.60}")
-    # Unvalidated, since that would alter the name of a file that is not in UTF-8.
-    return [Part.model_construct(type="image", url=value.strip())]
+    return [Part.file(value.strip() if isinstance(value, str) else value)]

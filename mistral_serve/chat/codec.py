@@ -1,9 +1,9 @@
 """A request to a prompt, with the grammar and the reader for its reply."""
 
+import hashlib
 import json
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,10 @@ from mistral_serve.chat.thinking import ThinkTokens, find_thinking
 from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
 from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
-from mistral_serve.documents.reading import Page, Pages
-from mistral_serve.errors import InvalidRequest, too_long
+from mistral_serve.documents.document import Pixels
+from mistral_serve.documents.limits import blaming
+from mistral_serve.documents.reading import Documents
+from mistral_serve.errors import FieldPath, InvalidRequest, too_long
 from mistral_serve.schemas import ChatRequest, TextRequest, Tool
 from mistral_serve.schemas.json_text import parse_json, write_json
 from mistral_serve.schemas.tokens import Grammar, Prompt, PromptImage
@@ -44,9 +46,9 @@ class Codec:
         """Whether the checkpoint has a system prompt that tells it to think."""
         return bool(self._thinking and self._thinking.default_prompt)
 
-    def encode(self, request: ChatRequest, pages: Pages, context_length: int) -> Prompt:
+    def encode(self, request: ChatRequest, documents: Documents, context_length: int) -> Prompt:
         """The prompt, which leaves room for a token at least."""
-        prompt = self.tokenize(request, pages, context_length)
+        prompt = self.tokenize(request, documents, context_length)
         field, length = _prompt_field(request), len(prompt.token_ids)
         if not length:
             raise InvalidRequest(field, "it is empty")
@@ -55,10 +57,10 @@ class Codec:
             raise too_long(field, context_length, f"the prompt has {length:,} tokens; {advice}")
         return prompt
 
-    def tokenize(self, request: ChatRequest, pages: Pages, context_length: int) -> Prompt:
+    def tokenize(self, request: ChatRequest, documents: Documents, context_length: int) -> Prompt:
         """The prompt, even if it is too long to answer. Pixels are decoded when the engine asks for them."""
         tools = [self._describe(tool, index) for index, tool in self._tool_format.shown_tools(request).items()]
-        self._refuse_if_far_too_long(request, tools, pages, context_length)
+        self._refuse_if_far_too_long(request, tools, documents, context_length)
         if isinstance(request, TextRequest):
             text = request.prompt
             return Prompt(
@@ -68,11 +70,11 @@ class Codec:
         turns = framed_turns(
             request, self._thinking, self._encoder.default_system_prompt, self._settings.max_json_depth
         )
-        turns = merge([self._with_pages(turn, pages) for turn in turns], ())
+        turns = merge([self._with_pages(turn, documents) for turn in turns], ())
         turns, tools = self._tool_format.for_encoder(turns, tools)
         encoded = self._encoder.encode(turns, tools, continuing=bool(begun_reply(request)))
         if encoded.pictures and self._encoder.image_format:
-            return _with_pictures(encoded, self._encoder.image_format, pages)
+            return _with_pictures(encoded, self._encoder.image_format, documents)
         return Prompt(encoded.token_ids)
 
     def reply_rules(self, request: ChatRequest) -> ReplyRules | None:
@@ -116,25 +118,27 @@ class Codec:
         parameters = parse_json(write_json(tool.parameters, field, self._settings.max_json_depth), field)
         return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
-    def _with_pages(self, turn: Turn, pages: Pages) -> Turn:
+    def _with_pages(self, turn: Turn, documents: Documents) -> Turn:
         """Each file gives way to its pages: first a page's text, then its picture."""
         parts: list[TurnPart] = []
         for part in turn.parts:
             if not isinstance(part, Picture):
                 parts.append(part)
                 continue
-            if not self._encoder.image_format:
-                raise InvalidRequest(part.field, "this model reads text only, so it cannot take an image")
-            for index, page in enumerate(pages[part.field]):
-                parts += [page.text, replace(part, page=index)]
+            for number, page in documents[part.field].pages.items():
+                parts.append(page.text and f"Text of page {number}:\n{page.text}")
+                if page.pixels:
+                    if not self._encoder.image_format:
+                        raise InvalidRequest(part.field, "this model reads text only, so it cannot take an image")
+                    parts.append(Picture(part.field, number))
         return replace(turn, parts=parts)
 
     def _refuse_if_far_too_long(
-        self, request: ChatRequest, tools: list[dict[str, Any]], pages: Pages, context_length: int
+        self, request: ChatRequest, tools: list[dict[str, Any]], documents: Documents, context_length: int
     ) -> None:
         """Tokenizing a huge prompt takes seconds and gigabytes, only to find what its length already says."""
         length = sum(len(json.dumps(tool, ensure_ascii=False)) for tool in tools)
-        length += sum(len(page.text) for page in chain(*pages.values()))
+        length += sum(len(page.text) for document in documents.values() for page in document.pages.values())
         length += len(request.prompt) if isinstance(request, TextRequest) else 0
         for message in request.messages:
             length += len(message.name) + sum(len(part.text) for part in message.content)
@@ -149,7 +153,7 @@ def _prompt_field(request: ChatRequest) -> str:
     return "prompt" if isinstance(request, TextRequest) else "messages"
 
 
-def _with_pictures(encoded: Encoded, image_format: ImageFormat, pages: Pages) -> Prompt:
+def _with_pictures(encoded: Encoded, image_format: ImageFormat, documents: Documents) -> Prompt:
     """Replace each picture's one token by the block of tokens that its size calls for."""
     image_id = image_format.image_id
     if encoded.token_ids.count(image_id) != len(encoded.pictures):
@@ -163,13 +167,17 @@ def _with_pictures(encoded: Encoded, image_format: ImageFormat, pages: Pages) ->
             token_ids.append(token_id)
             continue
         picture = next(pictures)
-        page = pages[picture.field][picture.page]
-        block = image_format.token_ids(page.size)
+        document = documents[picture.field]
+        pixels = document.pages[picture.page].pixels
+        assert pixels
+        block = image_format.token_ids(pixels.size)
         positions = [index for index, id_ in enumerate(block, start=len(token_ids)) if id_ == image_id]
-        images.append(PromptImage(partial(_load_pixels, image_format, page), positions, page.digest))
+        digest = hashlib.sha256(b"%b %d" % (document.digest, picture.page)).digest()
+        images.append(PromptImage(partial(_load, image_format, pixels, picture.field), positions, digest))
         token_ids += block
     return Prompt(token_ids, tuple(images))
 
 
-def _load_pixels(image_format: ImageFormat, page: Page) -> np.ndarray:
-    return np.ascontiguousarray(image_format.pixels(page.decode(), page.size))
+def _load(image_format: ImageFormat, pixels: Pixels, field: FieldPath) -> np.ndarray:
+    with blaming(field):
+        return np.ascontiguousarray(image_format.pixels(pixels.decode(), pixels.size))

@@ -20,9 +20,10 @@ IMAGE_RESULT = "(see the image that follows)"
 
 @dataclass(frozen=True)
 class Picture:
-    url: str
-    field: FieldPath  # where the request has it, for errors
-    page: int = 0  # the index of its page in that file
+    """The place of a file, until the codec has put its pages there. Then it is the picture of one."""
+
+    field: FieldPath = ()  # where the request has the file
+    page: int = 0
 
 
 @dataclass(frozen=True)
@@ -153,8 +154,8 @@ class _Conversation:
 
 
 def _read_part(part: Part, message: Message, field: FieldPath) -> TurnPart:
-    if part.type == "image":
-        return Picture(part.url, field)
+    if part.type == "file":
+        return Picture(field)
     is_thought = part.type == "thinking" and part.text and message.role in ("system", "assistant")
     return Thought(part.text) if is_thought else part.text
 

@@ -1,1 +1,1 @@
-"""URLs and files to bytes, and bytes to pictures. Nothing here knows a model."""
+"""From a URL, a path or bytes to a `Document`. Nothing here knows a model."""

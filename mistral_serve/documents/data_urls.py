@@ -1,9 +1,15 @@
-"""The bytes of a data: URL, as people really write them."""
+"""The bytes of a data: URL, as people really write them.
+
+Not by `urllib`, which turns URL-safe base64 into other bytes without a word. It also decodes a URL whole, which stalls
+every stream, and on Python 3.11 takes over 70 times the size of an escaped one in memory.
+"""
 
 import base64
 import re
 from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
+
+from mistral_serve.documents.limits import Refused
 
 # A call into C holds the interpreter's lock, so one call over 43 MiB would stall the event loop even from a thread.
 _PIECE = 1 << 18
@@ -21,10 +27,10 @@ def is_data_url(url: str) -> bool:
 
 
 def read_data_url(url: str, max_bytes: int) -> bytes:
-    """Decode the URL, whatever its label says, and stop soon after `max_bytes`. A ValueError gives the cause."""
+    """Decode the URL, whatever its label says, and stop soon after `max_bytes`."""
     header = _HEADER.match(url)
     if not header:
-        raise ValueError("the data: URL has no comma before its content; write data:image/png;base64,...")
+        raise Refused("the data: URL has no comma before its content; write data:image/png;base64,...")
     start, tail = header.end(), url[-99:]
     stop = len(url) - len(tail) + len(tail.rstrip()) - bool(header["quote"])
     pieces = _unquoted(url, start, stop)
@@ -63,4 +69,4 @@ def _from_base64(pieces: Iterator[bytes], spaces_were_pluses: bool) -> Iterator[
         rest = rest.rstrip(b"=")
         yield base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
     except ValueError:
-        raise ValueError("the data: URL's content is not valid base64, or is cut off") from None
+        raise Refused("the data: URL's content is not valid base64, or is cut off") from None

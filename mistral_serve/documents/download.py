@@ -16,7 +16,7 @@ import httpx2
 from safehttpx import is_public_ip
 
 from mistral_serve import __version__
-from mistral_serve.documents.limits import Allowance, Refused
+from mistral_serve.documents.limits import Limits, Refused
 from mistral_serve.settings import Settings
 
 _HEADERS = {
@@ -35,14 +35,22 @@ def may_connect(addresses: list[str], settings: Settings) -> bool:
     return settings.allow_private_image_hosts or all(map(is_public_ip, addresses))
 
 
-async def download(location: str, settings: Settings, allowance: Allowance) -> bytes:
-    url = _parse(location)
+async def download(location: str, limits: Limits) -> bytes:
+    seconds = limits.settings.image_fetch_seconds
+    try:  # httpx's own timeouts are for each read, which a host that drips bytes never meets
+        return await asyncio.wait_for(_follow(_parse(location), limits), seconds)
+    except asyncio.TimeoutError:
+        raise Refused(f"the image did not arrive within {seconds:g} s (image_fetch_seconds)") from None
+
+
+async def _follow(url: httpx2.URL, limits: Limits) -> bytes:
+    settings = limits.settings
     for _ in range(settings.max_redirects + 1):
         try:
             addresses = await _resolve(url, settings)
             async with _get(url, addresses) as response:
                 if not response.has_redirect_location:
-                    return await _read(response, url.host, allowance)
+                    return await _read(response, url.host, limits)
                 url = _parse(response.headers["Location"], redirected_from=url)
         except (httpx2.ConnectError, ssl.SSLError) as error:
             raise Refused(f"could not connect to {url.host} for the image: {error}") from None
@@ -101,17 +109,17 @@ async def _get(url: httpx2.URL, addresses: list[str]) -> AsyncIterator[httpx2.Re
             yield response
 
 
-async def _read(response: httpx2.Response, host: str, allowance: Allowance) -> bytes:
+async def _read(response: httpx2.Response, host: str, limits: Limits) -> bytes:
     if response.status_code != 200:
         status = f"{response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
         raise Refused(f"{host} answered HTTP {status} for the image URL")
     announced = response.headers.get("Content-Length", "")
     if announced.isdecimal():
-        allowance.check_file(int(announced))
+        limits.check_file(int(announced))
     data = bytearray()
     async for chunk in response.aiter_bytes():  # after any gzip, so a small body cannot unpack past the limit
-        allowance.check_file(len(data) + len(chunk))
-        allowance.spend(len(chunk))
+        limits.check_file(len(data) + len(chunk))
+        limits.add_bytes(len(chunk))
         data += chunk
     return bytes(data)
 

@@ -1,28 +1,48 @@
-"""How many bytes a request's images may have, each and together."""
+"""What the files of one request may take, each and together, and how a file is refused."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.settings import Settings
 
 
 class Refused(Exception):
-    """Why one URL gave no image."""
+    """Why a file cannot be had or read. Only the caller knows which field held it."""
 
 
-class Allowance:
-    """Shared by one request's downloads, which all run in one event loop."""
+@contextmanager
+def blaming(field: Where) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise InvalidRequest(field, str(refusal)) from None
 
-    def __init__(self, settings: Settings) -> None:
-        self._each = settings.max_image_bytes
-        self._together = settings.max_total_image_bytes
-        self._spent = 0
+
+@dataclass
+class Limits:
+    """Shared by one request's files, which are all fetched and read in one event loop."""
+
+    settings: Settings
+    longest_side: int = 0  # the most pixels that the model uses, and 0 if it reads text only
+    _bytes: int = 0
+    _pages: int = 0
 
     def check_file(self, size: int) -> None:
-        if size > self._each:
-            raise Refused(f"the image is larger than the limit of {self._each:,} bytes (max_image_bytes)")
+        if size > (limit := self.settings.max_image_bytes):
+            raise Refused(f"the image is larger than the limit of {limit:,} bytes (max_image_bytes)")
 
-    def spend(self, size: int) -> None:
-        self._spent += size
-        if self._spent > self._together:
+    def add_bytes(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > (limit := self.settings.max_total_image_bytes):
             raise Refused(
-                f"the request's images are together larger than the limit of {self._together:,} bytes "
+                f"the request's images are together larger than the limit of {limit:,} bytes "
                 "(max_total_image_bytes); send fewer or smaller ones"
             )
+
+    def add_pages(self, count: int) -> None:
+        holder = "with this file the request" if self._pages else "the file"
+        self._pages += count
+        if self._pages > (limit := self.settings.max_pages):
+            raise Refused(f"{holder} has {self._pages:,} pages, and the limit is {limit:,} (max_pages)")

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class TooSlow(Exception):
     """The job's time ran out."""
 
 
-def run_job(task: str, data: bytes, arguments: list[Any], seconds: float) -> tuple[Any, bytes]:
+def run_job(task: str, data: bytes, arguments: Sequence[Any], seconds: float) -> tuple[Any, bytes]:
     """The result and the pixels of one of `pdf_worker`'s tasks."""
     if getattr(_own, "worker", None) is None or not _own.worker.alive():
         _own.worker = _Worker()

@@ -10,12 +10,25 @@ from mistral_serve.schemas.fields import Lenient, Text, sent_as
 
 
 class Part(Lenient):
-    """A piece of a message: text, thinking, or a picture or PDF by its http(s) or data: URL."""
+    """A piece of a message: text, thinking, or a file such as a picture or a PDF."""
 
-    type: Literal["text", "thinking", "image"]
+    type: Literal["text", "thinking", "file"]
     text: Text = ""
-    url: Text = ""
-    page: int = 0  # of the file, from 1; 0 is all of them. Only a batch job sets it.
+    url: Text = ""  # a file's, which is http(s) or data:
+    name: Text = ""  # a file's, if it was given one
+    # Validation passes neither of these on, so only `file` sets them, and no remote caller can.
+    data: bytes | None = Field(default=None, repr=False)  # in place of a URL
+    page: int = 0  # of the file, from 1; 0 is all of them
+
+    @classmethod
+    def file(cls, source: str | bytes, name: str = "", page: int = 0) -> "Part":
+        """Unvalidated, which also keeps a path that is not in UTF-8 as it is."""
+        url, data = (source, None) if isinstance(source, str) else ("", source)
+        return cls.model_construct(type="file", url=url, data=data, name=name, page=page)
+
+    @property
+    def source(self) -> str | bytes:
+        return self.url if self.data is None else self.data
 
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -26,16 +39,8 @@ class Part(Lenient):
             return {"type": "text", "text": data.get("text", data.get("refusal"))}
         if kind in ("thinking", "reasoning", "reasoning_text", "redacted_thinking"):
             return {"type": "thinking", "text": _thought(data)}
-        if data.get("file_id") and kind == "input_image":
-            raise ValueError("`file_id` is not supported, since no files are stored here; send a data: URL")
-        if kind in ("image", "image_url", "input_image"):
-            source = data.get("image_url") or data.get("url") or data.get("image")
-            url = source.get("url") if isinstance(source, Mapping) else source
-            if not url:
-                raise ValueError("an image part needs a `url`")
-            return {"type": "image", "url": url}
-        if kind in ("file", "input_file", "document_url"):
-            return {"type": "image", "url": _document_url(data)}
+        if kind in ("image", "image_url", "input_image", "file", "input_file", "document_url"):
+            return {"type": "file", **_file(data)}
         raise ValueError(
             f"a part's type must be text, image_url, file, document_url or thinking, not {str(kind)[:40]!r}"
         )
@@ -49,17 +54,18 @@ def _thought(part: dict[str, Any]) -> Any:
     return "".join(str(piece.get("text", "") if isinstance(piece, Mapping) else piece) for piece in thought)
 
 
-def _document_url(part: dict[str, Any]) -> Any:
-    source = part.get("file") or part.get("document_url") or part
-    if not isinstance(source, Mapping):
-        return source
-    if isinstance(content := source.get("file_data"), str) and content:
-        return content if content[:100].lstrip().lower().startswith("data:") else f"data:;base64,{content}"
-    if url := source.get("file_url") or source.get("url"):
-        return url
-    if source.get("file_id"):
-        raise ValueError("`file_id` is not supported, since no files are stored here; send the content in `file_data`")
-    raise ValueError("a file part needs `file_data`, and a document part a `document_url`")
+def _file(part: dict[str, Any]) -> dict[str, Any]:
+    """Some APIs nest a file's fields under one of these keys, and others put its URL there."""
+    inner: Any = next(filter(None, map(part.get, ("image_url", "file", "document_url", "url", "image"))), {})
+    fields = {**part, **inner} if isinstance(inner, Mapping) else {**part, "url": inner}
+    url = fields.get("file_url") or fields.get("url")
+    if isinstance(content := fields.get("file_data"), str) and content:
+        url = content if content[:100].lstrip().lower().startswith("data:") else f"data:;base64,{content}"
+    if fields.get("file_id") and not url:
+        raise ValueError("`file_id` is not supported, as no files are stored here; send `file_data` or a data: URL")
+    if not url:
+        raise ValueError("an image part needs a `url`, a file part `file_data`, and a document part a `document_url`")
+    return {"url": url, "name": str(fields.get("filename") or fields.get("document_name") or "")}
 
 
 class TextPart(BaseModel):

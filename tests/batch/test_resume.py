@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
 from mistral_serve import InvalidRequest
-from mistral_serve.batch import Job, run
-from mistral_serve.batch.answers import Answerer
+from mistral_serve.batch import Engine, Job, run
 from mistral_serve.batch.journal import Journal
 from tests.batch.files import OPTIONS, column, journaled_rows, write_jsonl, write_prompts
 from tests.support import pictures
@@ -21,8 +20,9 @@ class ModelNeeded(Exception):
     pass
 
 
-def no_engine(work):
-    raise ModelNeeded
+class NoEngine(Engine):
+    def start(self):
+        raise ModelNeeded
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_limit_is_a_start_on_the_whole_job_and_a_finished_job_loads_no_model(b
     assert batch(input).asked == 1
     output.unlink()
 
-    run(Job(input, output, options=OPTIONS), miniature_llm.settings, no_engine)
+    run(Job(input, output, options=OPTIONS), miniature_llm.settings, NoEngine(miniature_llm.settings))
 
     assert column(output) == [answer(prompt) for prompt in PROMPTS]
 
@@ -128,7 +128,7 @@ def test_a_changed_model_uses_no_old_answer(batch, files, miniature_llm, miniatu
 
     def rerun(**changes):
         settings = miniature_llm.settings.model_copy(update={"model": str(copy), **changes})
-        return run(Job(input, output, options=OPTIONS), settings, no_engine)
+        return run(Job(input, output, options=OPTIONS), settings, NoEngine(settings))
 
     assert rerun(max_batch_size=2).reused == 3  # the same files elsewhere, and a setting that changes no answer
     for changes in ({"quantization": "nf4"}, {"dtype": "bfloat16"}):
@@ -151,12 +151,12 @@ def test_an_answer_that_ended_by_itself_stands_under_any_limit_that_it_fits(batc
 
 
 def run_while(happen, job, llm):
-    @contextmanager
-    def engines(work):
-        happen()
-        yield Answerer(llm, work).answer_all
+    class Disturbed(Engine):
+        def start(self):
+            happen()
+            return super().start()
 
-    return run(job, llm.settings, engines)
+    return run(job, llm.settings, Disturbed(llm.settings, llm))
 
 
 def test_an_input_edited_during_the_run_is_not_joined_to_the_wrong_answers(batch, answer, files, miniature_llm):

@@ -4,14 +4,14 @@ import csv
 import json
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
-from mistral_serve import LLM, EngineError, Settings
+from mistral_serve import LLM, ChatRequest, EngineError
 from mistral_serve.batch import Job, run_on
-from mistral_serve.batch.answers import LOADERS, Answerer, Task, Work
-from mistral_serve.batch.prompts import Prompter
-from mistral_serve.batch.readers.table import Row
+from mistral_serve.batch.answerer import Task
+from mistral_serve.batch.engine import LOADERS, answering
 from tests.batch.files import OPTIONS, column, read_jsonl, write_jsonl
 from tests.documents.host import hosting
 from tests.http.helpers import wait_until
@@ -113,18 +113,17 @@ def test_bad_rows_name_their_cause_and_the_rest_go_on(batch, answer, tmp_path, h
     assert "row 5: image: cannot read  [2Jgone.png" in str(summary)
 
 
-def counted_tasks(count, taken):
-    prompter = Prompter(["prompt"], None, None, Settings())
+def counted_tasks(count, taken, **options):
     for row in range(count):
         taken.append(row)
-        yield Task(row, prompter.question(Row({"prompt": f"Row {row}"})))
+        yield Task(row, ChatRequest(messages=[{"role": "user", "content": f"Row {row}"}], **options), 1, Path())
 
 
-def test_two_engine_batches_are_in_flight_and_no_more(miniature_llm, tmp_path):
+def test_two_engine_batches_are_in_flight_and_no_more(miniature_llm):
     window, taken, ahead = 2 * miniature_llm.settings.max_batch_size, [], []
-    answerer = Answerer(miniature_llm, Work(miniature_llm.settings, {"max_tokens": 1}, tmp_path))
+    tasks = counted_tasks(window + 20, taken, max_tokens=1)
 
-    answerer.answer_all(counted_tasks(window + 20, taken), lambda *_: ahead.append(len(taken) - len(ahead)))
+    answering(miniature_llm)(tasks, lambda *_: ahead.append(len(taken) - len(ahead)))
 
     assert ahead == [window] * 21 + list(range(window - 1, 0, -1))
 
@@ -147,18 +146,18 @@ def test_only_a_few_rows_load_their_images_at_once(miniature_llm, tmp_path, host
     assert max(most) == LOADERS
 
 
-def test_an_interrupt_cancels_the_rows_under_way(miniature_llm, tmp_path):
+def test_an_interrupt_cancels_the_rows_under_way(miniature_llm):
     def interrupt_when_all_run():
         wait_until(lambda: miniature_llm.stats().running == 5)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     llm = variant(miniature_llm)
-    endless = Work(llm.settings, {}, tmp_path)  # the miniature would fill its context, for minutes
+    endless = counted_tasks(5, [])  # the miniature would fill its context, for minutes
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
     threading.Thread(target=interrupt_when_all_run).start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            Answerer(llm, endless).answer_all(counted_tasks(5, []), lambda *_: pytest.fail("a row ended"))
+            answering(llm)(endless, lambda *_: pytest.fail("a row ended"))
     finally:
         signal.signal(signal.SIGINT, usual)
 
@@ -166,8 +165,8 @@ def test_an_interrupt_cancels_the_rows_under_way(miniature_llm, tmp_path):
     assert llm.free_places == llm.settings.max_in_flight
 
 
-def test_a_stopped_engine_ends_the_job_and_does_not_fail_each_row(miniature_llm, tmp_path):
+def test_a_stopped_engine_ends_the_job_and_does_not_fail_each_row(miniature_llm):
     llm = LLM(miniature_llm.settings)
     llm.close()
     with pytest.raises(EngineError, match="the engine has stopped"):
-        Answerer(llm, Work(llm.settings, OPTIONS, tmp_path)).answer_all(counted_tasks(3, []), print)
+        answering(llm)(counted_tasks(3, [], **OPTIONS), print)

@@ -5,20 +5,18 @@ import asyncio
 import pytest
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
-from mistral_serve.documents.data_urls import data_url
-from mistral_serve.documents.reading import fetch_pages
+from mistral_serve.documents.limits import blaming
+from mistral_serve.documents.reading import read_documents
+from mistral_serve.schemas import Part
 
 
 async def checked_pages(*files, page=0, longest_side=1540, **settings):
-    content = [{"type": "image_url", "image_url": data_url(data)} for data in files]
-    request = ChatRequest(messages=[{"role": "user", "content": content}])
-    parts = request.messages[0].content
-    parts[:] = [part.model_copy(update={"page": page}) for part in parts]
-    by_file = await fetch_pages(request, Settings(**settings), longest_side)
-    pages = [page for pages in by_file.values() for page in pages]
-    for page in pages:
-        await page.check()
-    return pages
+    request = ChatRequest(messages=[{"role": "user", "content": [Part.file(data, page=page) for data in files]}])
+    documents = await read_documents(request, Settings(**settings), longest_side)
+    for field, document in documents.items():
+        with blaming(field):
+            await document.check()
+    return [page for document in documents.values() for page in document.pages.values()]
 
 
 def read(*files, **options):
@@ -33,6 +31,6 @@ def refusal(*files, **options):
 
 
 def middle(page):
-    image = page.decode()
-    assert (image.mode, image.size) == ("RGB", page.size)
+    image = page.pixels.decode()
+    assert (image.mode, image.size) == ("RGB", page.pixels.size)
     return image.getpixel((image.width // 2, image.height // 2))

@@ -1,12 +1,15 @@
 import base64
+import tracemalloc
 from unittest import mock
 from urllib.parse import quote, quote_from_bytes
+from urllib.request import urlopen
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mistral_serve.documents import data_urls
+from mistral_serve.documents.limits import Refused
 from tests.support import pictures
 
 PNG = pictures.encoded(pictures.noise(20, 20))
@@ -70,5 +73,23 @@ def test_spellings_that_the_content_gives_away(url):
     ids=["comma", "placeholder", "ellipsis", "cut", "joined", "joined at the end"],
 )
 def test_what_cannot_be_read_says_why(url, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(Refused, match=cause):
         data_urls.read_data_url(url, 10_000)
+
+
+def test_url_safe_base64_is_read_where_urllib_gives_other_bytes():
+    """Google's APIs, such as Gmail's for an attachment, give files in this alphabet."""
+    data = b"\xfb\xef\xbe" + PNG[:9]
+    url = SPELLINGS["url-safe"](data)
+    assert urlopen(url).read() != data == data_urls.read_data_url(url, 1000)
+
+
+def test_escapes_take_little_memory(monkeypatch):
+    monkeypatch.setattr(data_urls, "_PIECE", 1000)  # which is to this URL as the real one is to a large body
+    url = "data:," + "%41" * 30_000
+    tracemalloc.start()
+    try:
+        assert data_urls.read_data_url(url, 10**6) == b"A" * 30_000
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(url)
+    finally:
+        tracemalloc.stop()

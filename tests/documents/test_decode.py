@@ -2,6 +2,7 @@ import struct
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,39 +12,45 @@ from mistral_common.tokens.tokenizers.image import ImageConfig, ImageEncoder, Sp
 from PIL import Image, ImageFile
 
 from mistral_serve import InvalidRequest, Settings
-from mistral_serve.documents.data_urls import read_data_url
-from mistral_serve.documents.local_files import local_image_url
-from mistral_serve.documents.readers import picture as images
+from mistral_serve.documents.limits import Limits, Refused
+from mistral_serve.documents.local_files import read_if_local
+from mistral_serve.documents.reading import read_document
 from mistral_serve.runtime.blocking import wait_for
 from tests.support.pictures import encoded, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 
 SETTINGS = Settings()
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 WHITE, RED, BLUE = [255, 255, 255], [255, 0, 0], [0, 0, 255]
+
+
+def pixels_of(data, settings=SETTINGS):
+    return wait_for(read_document(data, Limits(settings, 1540))).pages[1].pixels
 
 
 def passes_check(data, settings=SETTINGS):
     try:
-        wait_for(images.check_image(data, "image", settings))
-    except InvalidRequest:
+        wait_for(pixels_of(data, settings).check())
+    except Refused:
         return False
     return True
 
 
 def decode(data, settings=SETTINGS):
-    image = images.decode_image(data, ("messages", 0, "content", 1), settings, 1540)
+    pixels = pixels_of(data, settings)
+    image = pixels.decode()
     assert passes_check(data, settings)
     assert image.mode == "RGB"
-    assert max(image.size) == 1540 or image.size == images.image_size(data, "image", settings)
+    assert max(image.size) == 1540 or image.size == pixels.size
     return np.asarray(image).astype(int)
 
 
 def refusal(data, settings=SETTINGS):
-    with pytest.raises(InvalidRequest, match=r"^messages\[0\]\.content\[1\]: ") as caught:
+    with pytest.raises(Refused) as caught:
         decode(data, settings)
     assert not passes_check(data, settings)
-    return caught.value.cause
+    return str(caught.value)
 
 
 def row(mode, *pixels):
@@ -62,14 +69,14 @@ def png(width, height, depth, colour_type, rows, **chunks):
     )
 
 
-@pytest.mark.parametrize("format", images.FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_each_format_is_known_by_its_bytes(format):
     assert np.abs(decode(encoded(Image.new("RGB", (40, 30), "blue"), format)) - BLUE).max() <= 3
 
 
 def test_a_phones_photo_keeps_every_pixel():
     photo = noise(63, 63).resize((4032, 3024), Image.Resampling.NEAREST)
-    assert images.decode_image(encoded(photo, "BMP"), "image", SETTINGS, 1540).tobytes() == photo.tobytes()
+    assert pixels_of(encoded(photo, "BMP")).decode().tobytes() == photo.tobytes()
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
@@ -174,7 +181,7 @@ def grid(image):
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 300), (1540, 1), (1541, 1), (4000, 1), (2, 4000), (1, 200_000)])
 def test_any_shape_keeps_its_colour_and_gets_tokens(size):
-    image = images.decode_image(encoded(Image.new("RGB", size, "red")), "image", SETTINGS, 1540)
+    image = pixels_of(encoded(Image.new("RGB", size, "red"))).decode()
     assert (np.asarray(image) == RED).all()
     assert min(grid(image)) == 1
 
@@ -183,13 +190,13 @@ def test_any_shape_keeps_its_colour_and_gets_tokens(size):
 def test_a_huge_picture_is_shrunk_upright_and_keeps_its_token_grid(size):
     upright = np.zeros(size[::-1], np.uint8)
     upright[: size[1] // 2, : size[0] // 2] = 255
-    image = images.decode_image(oriented(upright, 6, "JPEG"), "image", SETTINGS, 1540)
+    image = pixels_of(oriented(upright, 6, "JPEG")).decode()
     assert max(image.size) == 1540
     assert grid(image) == grid(Image.new("1", size))
     assert np.asarray(image)[[[0], [-1]], [0, -1], 0].tolist() == [[255, 0], [0, 0]]
 
 
-@pytest.mark.parametrize("format", images.FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("share", [0.02, 0.5, 0.95])
 def test_a_cut_off_file_is_refused(format, share):
     data = encoded(noise(64, 64), format)
@@ -212,13 +219,13 @@ def test_what_is_not_a_picture_is_named(data, cause):
 
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=150)
-@given(format=st.sampled_from(images.FORMATS), damage=st.dictionaries(st.integers(0, 200), st.integers(0, 255)))
+@given(format=st.sampled_from(FORMATS), damage=st.dictionaries(st.integers(0, 200), st.integers(0, 255)))
 def test_damage_gives_a_picture_or_a_refusal_and_the_check_foretells_which(format, damage):
     data = bytes(damage.get(index, byte) for index, byte in enumerate(encoded(noise(12, 12), format)))
     settings = SETTINGS.model_copy(update={"max_image_pixels": 9999})
     try:
-        mode = images.decode_image(data, "image", settings, 1540).mode
-    except InvalidRequest:
+        mode = pixels_of(data, settings).decode().mode
+    except Refused:
         mode = None
     assert mode == ("RGB" if passes_check(data, settings) else None)
 
@@ -248,9 +255,9 @@ def test_the_most_pixels_allowed_are_decoded():
 def test_huge_pictures_share_one_thread_and_so_its_memory(monkeypatch):
     threads, load = set(), ImageFile.ImageFile.load
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: threads.add(threading.get_ident()) or load(image))
-    data = encoded(Image.new("L", (4200, 4200)), "JPEG")
+    pixels = pixels_of(encoded(Image.new("L", (4200, 4200)), "JPEG"))
     with ThreadPoolExecutor(3) as pool:
-        assert len(list(pool.map(lambda _: images.decode_image(data, "image", SETTINGS, 1540), range(3)))) == 3
+        assert len(list(pool.map(lambda _: pixels.decode(), range(3)))) == 3
     assert len(threads) == 1
 
 
@@ -259,14 +266,14 @@ def test_a_local_file_is_found_as_people_name_it(tmp_path, monkeypatch):
     path.write_bytes(b"12345")
     monkeypatch.setenv("HOME", str(tmp_path))
     for name, base in [(str(path), None), (path.name, tmp_path), (f"~/{path.name}", None), (path.as_uri(), None)]:
-        assert read_data_url(local_image_url(name, Settings(max_image_bytes=5), base), 5) == b"12345"
+        assert read_if_local(name, Settings(max_image_bytes=5), base or Path()) == b"12345"
     with pytest.raises(InvalidRequest, match="limit of 4 bytes"):
-        local_image_url(str(path), Settings(max_image_bytes=4))
+        read_if_local(str(path), Settings(max_image_bytes=4))
 
 
 @pytest.mark.parametrize("url", ["https://images.test/a.png?b", "HTTP://images.test", "data:;base64,AAAA"])
 def test_a_url_is_no_local_file(url):
-    assert local_image_url(url, SETTINGS) == url
+    assert read_if_local(url, SETTINGS) == url
 
 
 @pytest.mark.parametrize(
@@ -275,5 +282,5 @@ def test_a_url_is_no_local_file(url):
 )
 def test_a_local_file_that_cannot_be_read_says_why(name, cause, tmp_path):
     with pytest.raises(InvalidRequest, match=cause) as caught:
-        local_image_url(name, SETTINGS, tmp_path)
+        read_if_local(name, SETTINGS, tmp_path)
     assert "SECRET" not in str(caught.value)

@@ -97,6 +97,22 @@ def test_a_refusal_is_a_400_before_the_stream_begins(client, data, cause, field)
     assert caught.value.param == field
 
 
+@pytest.mark.parametrize("kind", ["file", "image_url"])
+def test_a_caller_cannot_set_the_fields_that_only_local_commands_have(client, by_hand, tmp_path, kind):
+    (tmp_path / "bill.pdf").write_bytes(BILL)
+    internal = {"page": 2, "data": BILL.decode("latin-1"), "source": str(tmp_path / "bill.pdf")}
+
+    def ask(**fields):
+        part = {"type": kind, **internal, **fields, kind: internal | fields}
+        return client.chat.completions.create(model="any", messages=user(part, "Total?"), **SHORT)
+
+    assert ask(url=data_url(BILL)).usage.prompt_tokens == len(by_hand.prompt_token_ids)
+    with pytest.raises(openai.BadRequestError, match="needs a `url`"):
+        ask()
+    with pytest.raises(openai.BadRequestError, match="must be a valid http"):
+        ask(url=internal["source"], filename=internal["source"])
+
+
 def test_a_pdfs_text_cannot_pose_as_control_tokens(miniature_llm):
     def prompt(text):
         content = file_part(documents.strip_pdf(text)), "Hi"

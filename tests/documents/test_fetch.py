@@ -24,7 +24,7 @@ def request_for(*urls):
 
 def get(*urls, **settings):
     settings = Settings(**{"allow_private_image_hosts": True, "image_fetch_seconds": 60, **settings})
-    return asyncio.run(fetch.fetch_images(request_for(*urls), settings))
+    return asyncio.run(fetch.fetch_files(request_for(*urls), settings))
 
 
 def refusal(*urls, **settings):
@@ -291,7 +291,7 @@ def test_one_failure_hangs_up_on_the_other_downloads(host):
     async def fail_and_watch():
         urls = host.route("/slow", stall), host.route("/bad", lambda it: arrived.wait(30) and it.send_error(500))
         with pytest.raises(InvalidRequest, match=r"content\[2\].*HTTP 500"):
-            await fetch.fetch_images(request_for(*urls), Settings(allow_private_image_hosts=True))
+            await fetch.fetch_files(request_for(*urls), Settings(allow_private_image_hosts=True))
         assert await asyncio.to_thread(hung_up.wait, 10)
 
     asyncio.run(fail_and_watch())

@@ -11,8 +11,8 @@ PHOTO = Path(__file__).with_name("sideways.heic").read_bytes()
 
 def test_a_heic_photo_is_turned_upright_once():
     (page,) = read(PHOTO)
-    pixels = np.asarray(page.decode()).astype(int)
-    assert (page.size, pixels.shape) == ((64, 128), (128, 64, 3))
+    pixels = np.asarray(page.pixels.decode()).astype(int)
+    assert (page.pixels.size, pixels.shape) == ((64, 128), (128, 64, 3))
     assert np.abs(pixels[[[9], [-9]], [9, -9], 1] - [[0, 255], [255, 255]]).max() < 8
 
 

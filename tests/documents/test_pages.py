@@ -1,15 +1,16 @@
 """Every page of a PDF or a TIFF reaches the model, or the file is refused by its cause."""
 
 import asyncio
+import gc
 import io
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
 from mistral_serve import InvalidRequest, Settings
-from mistral_serve.documents.readers import picture as images
 from mistral_serve.documents.reading import count_pages
 from tests.documents.reading import middle, read, refusal
 from tests.support.documents import FONT, assembled, encrypted, filled, pdf, stream, text_pdf, words
@@ -33,21 +34,27 @@ three_pages = pytest.mark.parametrize("data", THREE_PAGES.values(), ids=THREE_PA
 def test_every_page_is_seen_in_order(data):
     pages = read(data)
     assert [middle(page) for page in pages] == [RED, GREEN, BLUE]
-    assert len({page.digest for page in pages}) == 3
-    assert asyncio.run(count_pages(data, "image", Settings(max_pages=1))) == 3
+    assert asyncio.run(count_pages(data, Settings(max_pages=1))) == 3
 
 
 @three_pages
 def test_one_page_can_be_chosen_and_counts_once(data):
     (page,) = read(data, page=2, max_pages=1)
-    assert (middle(page), page.digest) == (GREEN, read(data)[1].digest)
+    assert middle(page) == GREEN
     assert "no page 4" in refusal(data, page=4)
 
 
 @three_pages
 def test_requests_for_the_pages_of_one_file_hold_its_bytes_once(data):
-    first, second = read(data, page=1) + read(data, page=2)
-    assert first.file.data is second.file.data
+    padded = data + bytes(1 << 20)
+    tracemalloc.start()
+    try:
+        pages = [page for number in (1, 2, 3) for page in read(bytes(bytearray(padded)), page=number)]
+        gc.collect()
+        assert len(padded) < tracemalloc.get_traced_memory()[0] < 3 * len(padded)
+    finally:
+        tracemalloc.stop()
+    assert [middle(page) for page in pages] == [RED, GREEN, BLUE]
 
 
 @three_pages
@@ -63,22 +70,22 @@ def test_the_limit_on_pages_is_for_all_files_together(data):
 )
 def test_a_page_is_drawn_on_white_at_the_models_size(box, size):
     (page,) = read(pdf("", box=box))
-    assert (page.size, middle(page), page.text) == (size, WHITE, "")
+    assert (page.pixels.size, middle(page), page.text) == (size, WHITE, "")
 
 
 def test_the_text_layer_goes_beside_its_page():
     first = words("Total: 12,50 €") + words("Müller", at="50 600") + words("off the page", at="900 900")
     texts = [page.text for page in read(pdf(first, filled("1 0 0"), words("End")))]
-    assert texts == ["Text of page 1:\nTotal: 12,50 €\nMüller", "", "Text of page 3:\nEnd"]
+    assert texts == ["Total: 12,50 €\nMüller", "", "End"]
 
 
 @pytest.mark.parametrize("turns", range(4))
 def test_a_rotated_page_is_shown_as_a_viewer_shows_it(turns):
     content = filled("0 0 0", "0 742 100 100") + words("Corner", at="500 20")
-    upright = read(pdf(content), longest_side=842)[0].decode()
+    upright = read(pdf(content), longest_side=842)[0].pixels.decode()
     (page,) = read(pdf(content, page=f"/Rotate {90 * turns}"), longest_side=842)
     expected = np.rot90(np.asarray(upright), -turns).astype(int)
-    assert np.abs(np.asarray(page.decode()) - expected).mean() < 0.1
+    assert np.abs(np.asarray(page.pixels.decode()) - expected).mean() < 0.1
     assert page.text.endswith("Corner")
 
 
@@ -89,7 +96,7 @@ def test_what_was_typed_into_a_form_is_seen_and_read(appearance):
     form = "/AcroForm << /Fields [4 0 R] /DA (/F 24 Tf 0 g) /DR << /Font << /F 3 0 R >> >> >>"
     (page,) = read(pdf(words("Sum"), page="/Annots [4 0 R]", catalog=form, extra=[field, look]), longest_side=842)
     assert page.text.endswith("Sum\n417.20")
-    assert np.asarray(page.decode())[402:442, 100:400].min() < 50
+    assert np.asarray(page.pixels.decode())[402:442, 100:400].min() < 50
 
 
 def test_a_stamp_is_read():
@@ -107,7 +114,7 @@ def test_a_link_costs_no_text_on_a_page_that_inherits_its_size_and_fonts():
         "<< /Type /Page /Parent 2 0 R /Contents 5 0 R /Annots [<< /Subtype /Link /Rect [0 0 50 50] >>] >>",
         stream(words("\1 1234.50", at="540 100")),  # it ends past the width of the default paper
     ]
-    assert read(assembled(objects))[0].text == "Text of page 1:\n€ 1234.50"
+    assert read(assembled(objects))[0].text == "€ 1234.50"
 
 
 def test_a_password_is_named_and_a_pdf_that_only_forbids_copying_is_read():
@@ -164,7 +171,7 @@ def test_a_servers_noise_around_a_pdf_does_no_harm(before, after):
 
 
 def test_a_picture_that_mentions_pdf_stays_a_picture():
-    assert read(encoded(noise(9, 7), "JPEG", comment=b"%PDF-1.4"))[0].size == (9, 7)
+    assert read(encoded(noise(9, 7), "JPEG", comment=b"%PDF-1.4"))[0].pixels.size == (9, 7)
 
 
 def test_the_limit_on_pixels_holds_inside_a_pdf_and_on_a_later_page():
@@ -182,7 +189,7 @@ def test_a_tiff_that_is_cut_off_never_loses_a_page_quietly(compression):
     whole = [frame.convert("RGB").tobytes() for frame in frames]
     for end in range(8, len(data), 3):
         try:
-            seen = [page.decode().tobytes() for page in read(data[:end])]
+            seen = [page.pixels.decode().tobytes() for page in read(data[:end])]
         except InvalidRequest as error:
             seen = error.cause
         assert seen == whole or "cut off" in seen, end  # the last bytes are padding
@@ -190,7 +197,7 @@ def test_a_tiff_that_is_cut_off_never_loses_a_page_quietly(compression):
 
 def test_a_tiff_that_is_too_slow_to_list_is_refused(monkeypatch):
     data = tiff(*[Image.new("1", (1, 1))] * 100)
-    monkeypatch.setattr(images, "LISTING_SECONDS", 0.001)
+    monkeypatch.setattr("mistral_serve.documents.readers.tiff.LISTING_SECONDS", 0.001)
     assert "list the TIFF's pages" in refusal(data)
 
 
@@ -206,4 +213,4 @@ def test_a_tiffs_preview_is_no_page():
 
 def test_a_standard_fax_is_stretched_to_its_papers_shape():
     (page,) = read(encoded(Image.new("1", (1728, 1078), 1), "TIFF", compression="group3", dpi=(204, 98)))
-    assert (page.size, middle(page)) == ((1728, 2244), WHITE)
+    assert (page.pixels.size, middle(page)) == ((1728, 2244), WHITE)

@@ -12,7 +12,7 @@ import pytest
 
 from mistral_serve.documents import pdf_process
 from mistral_serve.documents.limits import Refused
-from mistral_serve.documents.readers import pdf as pdfs
+from mistral_serve.documents.readers import pdf as pdf_reader
 from tests.documents.reading import checked_pages, middle, read, refusal
 from tests.support.documents import filled, greedy_pdf, pdf, slow_pdf, text_pdf
 
@@ -29,7 +29,7 @@ def workers(parent=None):
 
 
 def test_a_page_that_takes_too_long_is_refused_and_the_next_file_is_read(monkeypatch):
-    monkeypatch.setattr(pdfs, "QUICK_SECONDS", 0.1)
+    monkeypatch.setattr(pdf_reader, "QUICK_SECONDS", 0.1)
     cause = refusal(ENDLESS, document_seconds=2)
     assert cause == "it takes more than 2 s to draw page 1 of the PDF (document_seconds)"
     assert middle(read(RED_PAGE)[0]) == (255, 0, 0)
@@ -62,12 +62,12 @@ def test_others_are_read_while_endless_files_hold_the_slow_lane_and_a_crash_ends
 
 def test_a_slow_page_is_drawn_only_once_and_counts_against_the_requests_bytes(monkeypatch):
     data = slow_pdf(1)
-    expected = read(data)[0].decode()
-    monkeypatch.setattr(pdfs, "QUICK_SECONDS", 0.02)
+    expected = read(data)[0].pixels.decode()
+    monkeypatch.setattr(pdf_reader, "QUICK_SECONDS", 0.02)
     assert "max_total_image_bytes" in refusal(data, max_total_image_bytes=len(data) + 100)
     (page,) = read(data)
-    monkeypatch.delattr(pdfs, "run_job")
-    assert page.decode() == expected
+    monkeypatch.delattr(pdf_reader, "run_job")
+    assert page.pixels.decode() == expected
 
 
 def test_many_threads_each_get_their_own_pages():

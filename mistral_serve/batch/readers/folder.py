@@ -6,10 +6,12 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 
 from mistral_serve.batch.cells import printable
-from mistral_serve.batch.local_files import LocalFiles
 from mistral_serve.batch.readers.table import Row, Table
-from mistral_serve.documents.kinds import SUFFIXES
+from mistral_serve.documents.local_files import read_if_local
+from mistral_serve.documents.readers import SUFFIXES
+from mistral_serve.documents.reading import count_pages
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import Part
 from mistral_serve.settings import Settings
 
@@ -80,7 +82,7 @@ class FolderOfPages(Folder):
     def __init__(self, path: Path, recursive: bool, own_files: Set[Path], settings: Settings) -> None:
         super().__init__(path, recursive, own_files)
         self.columns = ["image", "page"]
-        self._files = LocalFiles(path.absolute(), settings)
+        self._settings = settings
         self._pages: dict[str, int | str] = {}  # counted once, so that a file which changes shifts no row
 
     def rows(self) -> Iterator[Row]:
@@ -97,11 +99,10 @@ class FolderOfPages(Folder):
 
     def _count_or_error(self, name: str) -> int | str:
         try:
-            return self._files.count_pages(_file(name).url)
+            return wait_for(count_pages(read_if_local(_file(name).url, self._settings, self.path), self._settings))
         except InvalidRequest as error:
             return f"image {name}: {error.cause}"
 
 
 def _file(name: str, page: int = 0) -> Part:
-    # With ./, as a name may begin with data:. Unvalidated, since that would alter one that is not in UTF-8.
-    return Part.model_construct(type="image", url=f"./{name}", page=page)
+    return Part.file(f"./{name}", page=page)  # with ./, as a name may begin with data:

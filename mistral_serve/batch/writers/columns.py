@@ -74,9 +74,9 @@ class ItemList:
         self.columns = self._items.columns
 
     def rows(self, answer: Answer) -> Iterator[Cells]:
-        items = self._field.value_in(_parsed(answer))
+        items, scores = self._field.value_in(_parsed(answer)), dict(answer.confidence or [])
         for index, item in enumerate(items if isinstance(items, list) else []):
-            yield self._items.cells(item, answer.confidence or {}, (*self._field.path, index))
+            yield self._items.cells(item, scores, (*self._field.path, index))
 
 
 class AddedColumns:
@@ -102,8 +102,8 @@ class AddedColumns:
         self.columns[self._reasoning] = Column("string")
 
     def cells(self, answer: Answer) -> Cells:
-        cells: Cells = dict(zip(OWN_COLUMNS, (answer.text, answer.finish_reason, answer.error), strict=True))
-        scores = answer.confidence or {}
+        cells: Cells = {name: getattr(answer, name) for name in OWN_COLUMNS}
+        scores = dict(answer.confidence or [])
         if self._confidence:
             of_fields = [scores[field.path] for field in self._all_fields if field.path in scores]
             cells["confidence"] = min(of_fields, default=scores.get(()))
@@ -121,7 +121,7 @@ class AddedColumns:
 
 
 def _parsed(answer: Answer) -> Any:
-    return json.loads(answer.text) if answer.text and not answer.error else None
+    return json.loads(answer.generated_text) if answer.generated_text and not answer.error else None
 
 
 def _require_no_clash(input_columns: list[str], own: list[str], fields: list[str]) -> None:

@@ -3,36 +3,25 @@
 import contextlib
 import io
 import math
-import time
+import re
 import warnings
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 from pi_heif import HeifImageFile
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import X_RESOLUTION, Y_RESOLUTION, TiffImageFile
 
-from mistral_serve.documents.kinds import is_heic, other_kind
-from mistral_serve.errors import InvalidRequest, Where
+from mistral_serve.documents.document import Page, Pixels, Reader, Size
+from mistral_serve.documents.limits import Refused
 from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
-from mistral_serve.settings import Settings
 
 # Pillow knows forty formats, and hands some to other programs. A caller reaches only these.
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-# Of CPU time, to list a TIFF's frames: enough for thousands. Each is found only by way of all those before it, and a
-# small file can give each 65,535 tags.
-LISTING_SECONDS = 2.0
-_PREVIEW_OR_MASK = 0b101  # bits of a TIFF frame's NewSubfileType
-_ROTATIONS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF")
+_HEIC = re.compile(rb"(?s)....ftyp(hei|hev|mif1|msf1)")
+_START = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM.{13}\0\0\0|....ftypavi")
 # A phone's 12 megapixels reach the model's own encoder untouched. That encoder takes 12 bytes a pixel, so more is
 # shrunk here.
 ORDINARY_PIXELS = 4096 * 4096
@@ -45,123 +34,90 @@ _HUGE_DECODES = Workers("huge-images", {math.inf: 1})
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_image_pixels takes its place
 
 
-def page_frames(data: bytes, field: Where, settings: Settings) -> list[int]:
-    """The frames that are pages. Only a TIFF has several: of an animation, the first picture stands for it."""
-    with _opened(data, field, settings) as image:
-        if not isinstance(image, TiffImageFile):
-            return [0]
-        frames, deadline = [], time.thread_time() + LISTING_SECONDS
-        while time.thread_time() < deadline:
-            if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
-                frames.append(image.tell())
-            if not image.tag_v2.next:
-                return frames or [0]
-            image.seek(image.tell() + 1)  # which raises at a frame that is cut off, where `n_frames` would just stop
-        raise InvalidRequest(field, f"it takes more than {LISTING_SECONDS:g} s to list the TIFF's pages; split it")
+class Picture(Reader):
+    """One page. Of an animation, the first picture stands for it."""
 
+    @staticmethod
+    def recognizes(data: bytes) -> bool:
+        return bool(_START.match(data) or _HEIC.match(data))
 
-def image_size(data: bytes, field: Where, settings: Settings, frame: int = 0) -> tuple[int, int]:
-    """The upright width and height, from the header alone."""
-    with _opened(data, field, settings, frame) as image:
-        width, height = _in_square_pixels(image)
-        return (height, width) if _orientation(image) >= 5 else (width, height)
+    async def pages(self, numbers: list[int]) -> list[Page]:
+        return [await TEXT_WORKERS.run(len(self.data), self._page, number) for number in numbers]
 
+    def _page(self, number: int) -> Page:
+        """From the header alone."""
+        with self._opened(number) as image:
+            (width, height), orientation = self._layout(image)
+        size = (height, width) if orientation >= 5 else (width, height)
+        check = partial(_CHECKS.run, width * height, self._try_decoding, number)
+        return Page(pixels=Pixels(size, partial(self._decode, number), check))
 
-def decode_image(data: bytes, field: Where, settings: Settings, longest_side: int, frame: int = 0) -> Image.Image:
-    """Decode by what the bytes are.
+    def _decode(self, number: int) -> Image.Image:
+        """The size is kept, except that a huge or hair-thin picture is scaled to the model's, as the encoder would."""
+        with self._opened(number) as image:
+            (width, height), orientation = self._layout(image)
+            huge = width * height > ORDINARY_PIXELS
+            ratio = max(width, height) / self.limits.longest_side
+            thin = min(width, height) <= ratio  # the encoders would scale its short side to no pixels at all
+            if ratio > 1 and (huge or thin):
+                width, height = max(1, round(width / ratio)), max(1, round(height / ratio))
+            render = partial(_render, image, (width, height), orientation)
+            return _HUGE_DECODES.submit(math.inf, render).result() if huge else render()
 
-    The size is kept, except that a huge or hair-thin picture is scaled to `longest_side`, as the encoder would.
-    """
-    with _opened(data, field, settings, frame) as image:
-        size = width, height = _in_square_pixels(image)
-        huge = width * height > ORDINARY_PIXELS
-        ratio = max(size) / longest_side
-        thin = min(size) <= ratio  # the encoders would scale its short side to no pixels at all
-        if ratio > 1 and (huge or thin):
-            size = max(1, round(width / ratio)), max(1, round(height / ratio))
-        if huge:
-            return _HUGE_DECODES.submit(math.inf, _render, image, size).result()
-        return _render(image, size)
+    def _try_decoding(self, number: int) -> None:
+        # Not Pillow's `verify`, which reads only a PNG's checksums and passes a JPEG that is cut off.
+        with self._opened(number) as image:
+            _load(image, (1, 1))
+            _on_white(_in_8_bits(image.crop((0, 0, 1, 1))))  # whether colours convert depends on their kind alone
 
-
-async def check_image(data: bytes, field: Where, settings: Settings, frame: int = 0) -> None:
-    """Raise what `decode_image` would, at less cost, a few pictures at a time, and keeping no pixels."""
-    width, height = await TEXT_WORKERS.run(len(data), image_size, data, field, settings, frame)
-    await _CHECKS.run(width * height, _try_decoding, data, field, settings, frame)
-
-
-def _try_decoding(data: bytes, field: Where, settings: Settings, frame: int) -> None:
-    # Not Pillow's `verify`, which reads only a PNG's checksums and passes a JPEG that is cut off.
-    with _opened(data, field, settings, frame) as image:
-        _load(image, (1, 1))
-        _on_white(_in_8_bits(image.crop((0, 0, 1, 1))))  # whether colours convert depends on their kind alone
-
-
-@contextlib.contextmanager
-def _opened(data: bytes, field: Where, settings: Settings, frame: int = 0) -> Iterator[Image.Image]:
-    """Read the header, and turn whatever Pillow raises, now or while decoding, into the caller's mistake."""
-    try:
-        with contextlib.closing(_open(data)) as image:
-            if frame:
-                image.seek(frame)
-            if image.width * image.height > settings.max_image_pixels:
-                raise InvalidRequest(
-                    field,
-                    f"the image has {image.width:,} x {image.height:,} pixels, and the limit is "
-                    f"{settings.max_image_pixels:,} (max_image_pixels)",
-                )
-            yield image
-    except InvalidRequest:
-        raise
-    except UnidentifiedImageError:
-        known = f"not an image in a known format ({', '.join(FORMATS)}, HEIC), nor a PDF"
-        raise InvalidRequest(field, f"{known}: it is {other_kind(data)}") from None
-    except Image.DecompressionBombError:
-        limit = min(settings.max_image_pixels, 2 * (Image.MAX_IMAGE_PIXELS or 0))
-        raise InvalidRequest(field, f"the image has more than {limit:,} pixels (max_image_pixels)") from None
-    except Exception as error:  # Pillow's decoders raise a dozen kinds on damaged bytes
-        raise InvalidRequest(field, f"the image is cut off or damaged ({error})") from None
-
-
-def _open(data: bytes) -> Image.Image:
-    try:
-        return Image.open(io.BytesIO(data), formats=FORMATS)
-    except UnidentifiedImageError:
-        if not is_heic(data):  # only now, since an AVIF may begin the same way
+    @contextlib.contextmanager
+    def _opened(self, number: int) -> Iterator[Any]:
+        """Read the header, and turn whatever Pillow raises, now or while decoding, into a refusal."""
+        limit = self.limits.settings.max_image_pixels
+        try:
+            with contextlib.closing(self._open(number)) as image:
+                if image.width * image.height > limit:
+                    size = f"{image.width:,} x {image.height:,}"
+                    raise Refused(f"the image has {size} pixels, and the limit is {limit:,} (max_image_pixels)")
+                yield image
+        except Refused:
             raise
-    return HeifImageFile(io.BytesIO(data))  # not registered, which would change Pillow for the whole program
+        except UnidentifiedImageError:
+            raise Refused("the image is cut off or damaged, or stores its pixels in an unknown way") from None
+        except Image.DecompressionBombError:
+            limit = min(limit, 2 * (Image.MAX_IMAGE_PIXELS or 0))
+            raise Refused(f"the image has more than {limit:,} pixels (max_image_pixels)") from None
+        except Exception as error:  # Pillow's decoders raise a dozen kinds on damaged bytes
+            raise Refused(f"the image is cut off or damaged ({error})") from None
+
+    def _open(self, number: int) -> Image.Image:
+        try:
+            return Image.open(io.BytesIO(self.data), formats=FORMATS)
+        except UnidentifiedImageError:
+            if not _HEIC.match(self.data):  # only now, since an AVIF may begin the same way
+                raise
+        return HeifImageFile(io.BytesIO(self.data))  # not registered, which would change Pillow for the whole program
+
+    def _layout(self, image: Any) -> tuple[Size, int]:
+        """Its size as it is stored, and its EXIF orientation: phones store a portrait photo sideways."""
+        try:
+            # PNG's own method would decode the picture, to look for a tag behind it that browsers ignore.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        except Exception:  # viewers show a photo whose tags are damaged
+            orientation = 1
+        return image.size, orientation if orientation in range(1, 9) else 1
 
 
-def _in_square_pixels(image: Image.Image) -> tuple[int, int]:
-    """A standard fax has half as many lines to the inch as columns, and viewers stretch it."""
-    if isinstance(image, TiffImageFile):
-        across, down = (float(image.tag_v2.get(tag, 0)) for tag in (X_RESOLUTION, Y_RESOLUTION))
-        if 0 < down * 1.5 < across < down * 2.5 and image.tag_v2.get(ExifTags.Base.Orientation, 1) < 5:
-            return image.width, round(image.height * across / down)
-    return image.size
-
-
-def _orientation(image: Image.Image) -> int:
-    """Phones store a portrait photo sideways with a tag that says so. The model sees pixels only."""
-    if image.format == "TIFF":  # Pillow turns these itself
-        return 1
-    try:
-        # PNG's own method would decode the picture, to look for a tag behind it that browsers ignore.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    except Exception:  # viewers show a photo whose tags are damaged
-        return 1
-    return orientation if orientation in _ROTATIONS else 1
-
-
-def _render(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    rotation = _ROTATIONS.get(_orientation(image))
+def _render(image: Image.Image, size: Size, orientation: int) -> Image.Image:
     _load(image, size)
     image = _on_white(_in_8_bits(image)).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     image.info.clear()  # or a later step would apply its rotation or transparency again
-    return image if rotation is None else image.transpose(rotation)
+    image.getexif()[ExifTags.Base.Orientation] = orientation  # the one that gave the page its size
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
-def _load(image: Image.Image, size_needed: tuple[int, int]) -> None:
+def _load(image: Image.Image, size_needed: Size) -> None:
     image.draft(None, size_needed)  # a JPEG can be decoded at down to an eighth of its size
     _mend_colour_key(image)
     image.load()

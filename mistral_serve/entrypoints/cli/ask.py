@@ -5,12 +5,7 @@ import sys
 from typing import Any
 
 from mistral_serve.entrypoints.cli import terminal
-from mistral_serve.entrypoints.cli.options import (
-    add_request_options,
-    add_settings,
-    read_request_options,
-    read_settings,
-)
+from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.answer_bounds import whole_text
 from mistral_serve.settings import GENERATION
@@ -33,16 +28,13 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Loading can take minutes, so every mistake that shows without the model is looked for first.
-    terminal.quiet_libraries()
-    settings = read_settings(args)
-    options = read_request_options(args, settings)
-    terminal.check_options(options, settings)
+    settings, options = terminal.read_arguments(args)
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip() and not args.image:
         raise InvalidRequest("prompt", "it is empty")
     terminal.check_image_count(len(args.image), "--image", settings)
     images = [
-        terminal.image_part(image, f"--image {number}" if len(args.image) > 1 else "--image", settings)
+        terminal.file_part(image, f"--image {number}" if len(args.image) > 1 else "--image", settings)
         for number, image in enumerate(args.image, start=1)
     ]
     request = terminal.make_request([*terminal.system_turn(args.system), terminal.user_turn(prompt, images)], options)

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,27 +47,14 @@ def run(args: argparse.Namespace) -> int:
     if args.workers is not None and (args.workers < 1 or not args.ray):
         raise InvalidRequest("--workers", "it must be 1 or more, and goes with --ray")
     settings = options.read_settings(args)
-    job = batch.Job(
-        args.input,
-        args.output,
-        prompt=args.prompt,
-        system=args.system,
-        options=options.read_request_options(args, settings) | {"confidence": args.confidence},
-        limit=args.limit,
-        recursive=args.recursive,
-        per_page=args.per_page,
-        sheet=args.sheet,
-        encoding=args.encoding,
-    )
+    flags = {name: value for name, value in vars(args).items() if name in batch.Job.__annotations__}
+    job = batch.Job(**flags, options=options.read_request_options(args, settings) | {"confidence": args.confidence})
+    if args.ray:
+        options.require_extra("ray")
+        from mistral_serve.batch.cluster import Cluster
     try:
-        if args.ray:
-            options.require_extra("ray")
-            from mistral_serve.batch.cluster import ray_engines
-
-            with redirect_stdout(sys.stderr):  # where Ray reports a worker's death
-                summary = batch.run(job, settings, partial(ray_engines, workers=args.workers))
-        else:
-            summary = batch.run(job, settings)
+        with redirect_stdout(sys.stderr):  # where Ray reports a worker's death
+            summary = batch.run(job, settings, Cluster(settings, args.workers) if args.ray else batch.Engine(settings))
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from here.", file=sys.stderr)
         raise

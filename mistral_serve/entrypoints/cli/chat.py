@@ -11,13 +11,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mistral_serve.entrypoints.cli import terminal
-from mistral_serve.entrypoints.cli.options import (
-    add_request_options,
-    add_settings,
-    read_request_options,
-    read_settings,
-)
+from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
 from mistral_serve.errors import EngineError, InvalidRequest
+from mistral_serve.schemas import Part
 from mistral_serve.settings import GENERATION
 
 if TYPE_CHECKING:
@@ -44,10 +40,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    terminal.quiet_libraries()
-    settings = read_settings(args)
-    options = read_request_options(args, settings)
-    terminal.check_options(options, settings)
+    settings, options = terminal.read_arguments(args)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")  # a stray byte must not end the conversation
     with contextlib.suppress(ImportError):
@@ -63,7 +56,7 @@ class Conversation:
         self.system = system
         self.options = options
         self.history = terminal.system_turn(system)
-        self.attached: list[dict[str, str]] = []
+        self.attached: list[Part] = []
 
     def run(self) -> None:
         while True:
@@ -106,9 +99,9 @@ class Conversation:
         if not os.path.exists(name):  # a file that is dragged into a terminal arrives quoted for the shell
             with contextlib.suppress(ValueError):
                 (name,) = shlex.split(name)
-        sent = sum(part["type"] == "image" for message in self.history for part in message["content"])
+        sent = sum(isinstance(part, Part) for message in self.history for part in message["content"])
         terminal.check_image_count(sent + len(self.attached) + 1, "/image", self.llm.settings)
-        self.attached.append(terminal.image_part(name, "/image", self.llm.settings))
+        self.attached.append(terminal.file_part(name, "/image", self.llm.settings))
         terminal.note(f"[{len(self.attached)} attached to your next message]")
 
     def _say(self, text: str) -> None:

@@ -1,5 +1,6 @@
 """What the commands that talk to a person share. Only answers go to stdout."""
 
+import argparse
 import io
 import logging
 import os
@@ -9,9 +10,11 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from mistral_serve.entrypoints.cli.options import read_request_options, read_settings
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.flags import FLAGS
-from mistral_serve.schemas import ChatRequest, Reply
+from mistral_serve.runtime.blocking import wait_for
+from mistral_serve.schemas import ChatRequest, Part, Reply
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,19 +51,15 @@ def load(settings: Settings) -> "LLM":
     return llm
 
 
-def image_part(path_or_url: str, field: str, settings: Settings) -> dict[str, str]:
+def file_part(path_or_url: str, field: str, settings: Settings) -> Part:
     """Read or download a file and try its pages, so that a mistake shows at once, and a URL is fetched only once."""
-    from mistral_serve.documents.data_urls import data_url
-    from mistral_serve.documents.fetch import fetch_image
-    from mistral_serve.documents.local_files import local_image_url
-    from mistral_serve.documents.reading import PageReader
-    from mistral_serve.runtime.blocking import wait_for
+    from mistral_serve.documents import fetch, limits, local_files, reading
 
-    with errors_renamed(lambda error: error.at(field)):
-        data = wait_for(fetch_image(local_image_url(path_or_url, settings), field, settings))
-        for page in wait_for(PageReader(settings, longest_side=256).read(data, field)):  # any size shows a fault
-            wait_for(page.check())
-    return {"type": "image", "url": data_url(data)}
+    with errors_renamed(lambda error: error.at(field)), limits.blaming(field):
+        data = wait_for(fetch.fetch_file(local_files.read_if_local(path_or_url, settings), limits.Limits(settings)))
+        document = wait_for(reading.read_document(data, limits.Limits(settings, 256)))  # any size shows a fault
+        wait_for(document.check())
+    return Part.file(data)
 
 
 def check_image_count(count: int, field: str, settings: Settings) -> None:
@@ -72,7 +71,7 @@ def system_turn(text: str | None) -> list[dict[str, Any]]:
     return [{"role": "system", "content": [{"type": "text", "text": text}]}] if text else []
 
 
-def user_turn(text: str, images: list[dict[str, str]]) -> dict[str, Any]:
+def user_turn(text: str, images: list[Part]) -> dict[str, Any]:
     return {"role": "user", "content": [*images, {"type": "text", "text": text}]}  # models see best with images first
 
 
@@ -81,13 +80,16 @@ def make_request(messages: list[dict[str, Any]], options: dict[str, Any]) -> Cha
         return ChatRequest.parse({"messages": messages, **options})
 
 
-def check_options(options: dict[str, Any], settings: Settings) -> None:
-    """Refuse a bad value or schema, which needs no model."""
+def read_arguments(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
+    """The settings and the request's options. A bad value or schema is refused here, since that needs no model."""
+    quiet_libraries()
     from mistral_serve.chat.grammar.json_schema import check_schema
 
-    schema = make_request([user_turn("", [])], options).json_schema
-    if schema is not None:
+    settings = read_settings(args)
+    options = read_request_options(args, settings)
+    if (schema := make_request([user_turn("", [])], options).json_schema) is not None:
         check_schema(schema, "--json-schema", settings.max_json_depth)
+    return settings, options
 
 
 def answer(llm: "LLM", request: ChatRequest) -> Reply:

@@ -1,0 +1,71 @@
+"""Answers from an engine in this process, which is also how each Ray worker gives them."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task
+from mistral_serve.batch.arguments import Job
+from mistral_serve.batch.fingerprint import model_fingerprint
+from mistral_serve.batch.job import run
+from mistral_serve.batch.summary import Summary
+from mistral_serve.errors import EngineError, InvalidRequest, MistralServeError
+from mistral_serve.runtime.many import for_each, in_order
+from mistral_serve.runtime.places import Places
+from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
+
+LOADERS = 16  # rows whose files are being read or fetched at once: enough to hide the wait, and polite to one host
+
+
+class Engine:
+    """It loads a model of its own, unless it is given one."""
+
+    def __init__(self, settings: Settings, llm: "LLM | None" = None) -> None:
+        self._settings = settings
+        self._llm = llm
+
+    def fingerprint(self) -> list[Any]:
+        return model_fingerprint(self._settings)
+
+    @contextmanager
+    def start(self) -> Iterator[AnswerAll]:
+        from mistral_serve.llm import LLM
+
+        with nullcontext(self._llm) if self._llm else LLM(self._settings) as llm:
+            yield answering(llm)
+
+
+def run_on(job: Job, llm: "LLM") -> Summary:
+    return run(job, llm.settings, Engine(llm.settings, llm))
+
+
+def answering(llm: "LLM") -> AnswerAll:
+    """Safe to call from several threads, as a Ray worker does. An interrupt cancels the rows under way."""
+    loaders = Places(LOADERS)
+
+    async def outcome(task: Task) -> Outcome:
+        try:
+            await loaders.take()
+            try:
+                started = await llm.submit_choices(await asyncio.to_thread(task.with_files, llm.settings), task.choices)
+            finally:
+                loaders.give_back()
+            return Replies(llm.model_name, await in_order(lambda each: each.result_async(), started, task.choices))
+        except InvalidRequest as error:
+            return error
+        except Exception as error:  # whatever one row meets, the others go on
+            if not llm.stats().alive:
+                raise EngineError(f"the engine has stopped ({error})") from error
+            return error if isinstance(error, MistralServeError) else EngineError(repr(error))
+
+    def answer_all(tasks: Iterable[Task], done: Done) -> None:
+        async def answer(task: Task) -> None:
+            done(task.row, await outcome(task))
+
+        asyncio.run(for_each(answer, tasks, llm.window))
+
+    return answer_all

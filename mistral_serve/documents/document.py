@@ -1,0 +1,58 @@
+"""What a file shows the model, and what a reader for a kind of file must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from PIL import Image
+
+from mistral_serve.documents.limits import Limits
+
+Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A picture that is made only when it is wanted, since a request may wait long for its turn."""
+
+    size: Size  # upright
+    decode: Callable[[], Image.Image]  # blocks
+    check: Callable[[], Awaitable[None]]  # raises what `decode` would
+
+
+@dataclass(frozen=True)
+class Page:
+    text: str = ""
+    pixels: Pixels | None = None  # without them, a model that reads text only can take the page
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str  # as the caller gave it, if at all
+    digest: bytes  # of the bytes that were read
+    pages: dict[int, Page]  # by their numbers, from 1. A plain picture is one page
+
+    async def check(self) -> None:
+        # One at a time, so that requests take turns, and a picture whose caller has left is never begun.
+        for page in self.pages.values():
+            if page.pixels:
+                await page.pixels.check()
+
+
+@dataclass(eq=False)
+class Reader(ABC):
+    """Reads one file of one request, or raises `Refused`. It runs in the event loop, so slow work goes to workers."""
+
+    data: bytes
+    limits: Limits
+
+    @staticmethod
+    @abstractmethod
+    def recognizes(data: bytes) -> bool: ...
+
+    async def count(self) -> int:
+        """Of its pages. It is called before `pages`."""
+        return 1
+
+    @abstractmethod
+    async def pages(self, numbers: list[int]) -> list[Page]: ...
