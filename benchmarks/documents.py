@@ -15,7 +15,8 @@ from PIL import Image
 from benchmarks.common import MiB, hardware_name, in_new_process, print_table
 from mistral_serve import LLM, Settings
 from mistral_serve.batch import Job, run_on
-from mistral_serve.documents.reading import PageReader
+from mistral_serve.documents.limits import Limits
+from mistral_serve.documents.reading import read_document
 from tests.support import documents, models
 
 OPTIONS = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
@@ -28,8 +29,9 @@ def invoice(number: int) -> bytes:
 
 
 def as_picture(pdf: bytes, settings: Settings) -> Image.Image:
-    [page] = asyncio.run(PageReader(settings, LONGEST_SIDE).read(pdf, "image"))
-    return page.decode()
+    pixels = asyncio.run(read_document(pdf, Limits(settings, LONGEST_SIDE))).pages[1].pixels
+    assert pixels
+    return pixels.decode()
 
 
 def pages_per_second(llm: LLM, kind: str, numbers: range) -> float:

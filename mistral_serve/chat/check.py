@@ -84,7 +84,7 @@ def _check_pictures(encoder: Encoder, folder: Path) -> Iterator[Finding]:
         if follows_tekken(folder):  # any other is of an architecture whose pictures we do not know
             yield Finding(f"Its {TEKKEN_FILE} has no settings for images, {effect}. Restore the base model's.")
         return
-    pictured = encoder.encode([Turn("user", [Picture("", ()), QUESTION.text])], [])
+    pictured = encoder.encode([Turn("user", [Picture(), QUESTION.text])], [])
     if pictured.token_ids.count(image_format.image_id) != 1:
         token = _name(encoder, image_format.image_id)
         yield Finding(f"The chat template does not write {token} once for each image, {effect}. Make it do so.")

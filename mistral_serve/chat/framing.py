@@ -42,8 +42,8 @@ def begun_reply(request: ChatRequest) -> str:
     if not request.messages or not (request.continue_final_message or request.messages[-1].prefix):
         return ""
     last = request.messages[-1]
-    kinds = {part.type for part in last.content if part.text or part.url}
-    if last.role != "assistant" or last.tool_calls or "image" in kinds or kinds == {"thinking"}:
+    kinds = {part.type for part in last.content if part.text or part.source}
+    if last.role != "assistant" or last.tool_calls or "file" in kinds or kinds == {"thinking"}:
         place = ("messages", len(request.messages) - 1, "prefix") if last.prefix else "continue_final_message"
         raise InvalidRequest(place, "the last message must be the assistant's, and end in text")
     return "\n\n".join(part.text for part in last.content if part.type == "text" and part.text)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mistral_serve import Settings
-from mistral_serve.documents.reading import fetch_pages
+from mistral_serve.documents.reading import read_documents
 from mistral_serve.engine.constraints import next_masks
 from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest
@@ -40,7 +40,7 @@ def request(*messages, **options):
 
 def encode(codec, *messages, context=100_000, **options):
     chat = request(*messages, **options)
-    return codec.encode(chat, wait_for(fetch_pages(chat, Settings(), codec.longest_side)), context)
+    return codec.encode(chat, wait_for(read_documents(chat, Settings(), codec.longest_side)), context)
 
 
 def shown(codec, token_ids):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mistral_serve import ChatRequest, Settings, SetupError
-from mistral_serve.batch.fingerprint import job_key
+from mistral_serve import Settings, SetupError
+from mistral_serve.batch.fingerprint import model_fingerprint
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import find_checkpoint, folder_fingerprint
@@ -253,12 +253,11 @@ def test_another_template_is_the_one_that_is_checked_served_and_prepared(adapter
 
 def test_prepared_folders_and_journals_tell_adapters_and_bases_apart(adapter, miniature, tmp_path):
     settings = Settings(model=str(adapter), prepared_dir=str(tmp_path / "volume"), device="cpu")
-    request = ChatRequest(messages=[{"role": "user", "content": "Hi"}])
 
     def identity():
         folder = prepared_folder(find_checkpoint(settings, weights=False), settings)
         assert check_prepared(folder).base.startswith("base@")
-        return folder, job_key(settings, request)
+        return folder, str(model_fingerprint(settings))
 
     base = shutil.copytree(miniature, tmp_path / "base")
     with_base(str(base))(adapter)

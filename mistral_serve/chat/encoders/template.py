@@ -37,7 +37,7 @@ class TemplateEncoder:
             self._content_as_text = False
         if self.image_format:  # and those of many fine-tunes take only text, so the image token goes into that
             token = self.vocabulary.tokens[self.image_format.image_id].decode()
-            self._image_text = "" if token in self._try([Turn("user", [Picture("", ()), "Zq"])]) else token
+            self._image_text = "" if token in self._try([Turn("user", [Picture(), "Zq"])]) else token
         self.system_role = bool(self._try([system, user]))
         spaced = self._try([user, assistant]).startswith(self._try([user]) + " Xj")
         self.leading_space = spaced or self.tokenizer.sentencepiece
