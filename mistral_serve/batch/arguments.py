@@ -12,7 +12,7 @@ from mistral_serve.batch.readers.jsonl import JsonLinesTable
 from mistral_serve.batch.readers.table import ParquetTable, Table
 from mistral_serve.batch.readers.text import TextTable
 from mistral_serve.batch.readers.xlsx import XlsxTable
-from mistral_serve.batch.writers.files import write_csv, write_jsonl, write_parquet
+from mistral_serve.batch.writers.parquet import write_csv, write_jsonl, write_parquet
 from mistral_serve.batch.writers.xlsx import write_xlsx
 from mistral_serve.chat.grammar.json_schema import check_schema
 from mistral_serve.errors import InvalidRequest, errors_renamed

@@ -23,7 +23,7 @@ from mistral_serve.batch.prompts import Prompter, Question
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.batch.summary import Summary
 from mistral_serve.batch.writers.columns import AddedColumns
-from mistral_serve.batch.writers.files import Result
+from mistral_serve.batch.writers.parquet import Result
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 

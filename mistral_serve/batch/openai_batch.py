@@ -10,7 +10,7 @@ from mistral_serve.batch.cells import as_json, as_text, cell, fold, is_blank
 from mistral_serve.batch.prompts import Question, system_turn
 from mistral_serve.batch.readers.jsonl import JsonLinesTable
 from mistral_serve.batch.readers.table import Row, Table
-from mistral_serve.batch.writers.files import Result, write_lines
+from mistral_serve.batch.writers.parquet import Result, write_lines
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.refusals import Refusal

@@ -16,7 +16,7 @@ from xlsxwriter.utility import xl_rowcol_to_cell
 
 from mistral_serve.batch.cells import as_text, is_nan
 from mistral_serve.batch.writers.columns import Cells, Column
-from mistral_serve.batch.writers.files import Result
+from mistral_serve.batch.writers.parquet import Result
 from mistral_serve.errors import InvalidRequest
 
 DOUBTFUL = 0.9  # a cell whose confidence is below this is marked
