@@ -15,15 +15,17 @@ from tqdm import tqdm
 from mistral_serve.batch import openai_batch
 from mistral_serve.batch.answerer import AnswerAll, Answerer, Outcome
 from mistral_serve.batch.answers import Answer, Work
-from mistral_serve.batch.arguments import WRITERS, Job, check_output, open_input, shared_request
+from mistral_serve.batch.arguments import Job, shared_request
 from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import Entry, Journal
 from mistral_serve.batch.ledger import Ledger
 from mistral_serve.batch.prompts import Prompter, Question
+from mistral_serve.batch.readers import open_input
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.batch.summary import Summary
+from mistral_serve.batch.writers import writer_for
 from mistral_serve.batch.writers.columns import AddedColumns
-from mistral_serve.batch.writers.parquet import Result
+from mistral_serve.batch.writers.result import Result
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 
@@ -33,18 +35,16 @@ log = logging.getLogger(__name__)
 def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
     """All that can be checked is checked before the answerer starts."""
     request = shared_request(job, settings)
-    check_output(job)
+    write_table = writer_for(job)
     table = open_input(job, settings)
     if job.prompt is None and openai_batch.holds_requests(table):
-        openai_batch.check_job(job)
-        question_of = openai_batch.RequestReader(job.system, job.options, settings).question
+        question_of = openai_batch.RequestReader(job, settings).question
         write_table = openai_batch.write_results
         request = shared_request(replace(job, options={}), settings)  # each line has the job's options as its own
         added = AddedColumns([], None, confidence=False)
     else:
         added = AddedColumns(table.columns, request.json_schema, request.confidence)
-        question_of = Prompter(table.columns, job.prompt, job.system, settings).question
-        write_table = WRITERS[job.output.suffix.lower()]
+        question_of = Prompter(table.columns, job, settings).question
     work = Work(request, table.folder.absolute(), settings)
     keys = RowKeys(answerer.fingerprint(), request, work.folder, settings)
 

@@ -10,7 +10,7 @@ from mistral_serve.batch.cells import as_json, as_text, cell, fold, is_blank
 from mistral_serve.batch.prompts import Question, system_turn
 from mistral_serve.batch.readers.jsonl import JsonLinesTable
 from mistral_serve.batch.readers.table import Row, Table
-from mistral_serve.batch.writers.parquet import Result, write_lines
+from mistral_serve.batch.writers.result import Result
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.refusals import Refusal
@@ -25,19 +25,16 @@ def holds_requests(table: Table) -> bool:
     return isinstance(table, JsonLinesTable) and {"custom_id", "body"} <= names and not {"prompt", "messages"} & names
 
 
-def check_job(job: Job) -> None:
-    if job.output.suffix.lower() != ".jsonl":
-        raise InvalidRequest("OUTPUT", "INPUT is in OpenAI's Batch format, so the results go to a .jsonl file")
-    if job.options.get("confidence"):
-        raise InvalidRequest("--confidence", "the result lines of OpenAI's Batch format have no place for it")
-
-
 class RequestReader:
     """The job's `options` count where a request leaves them out."""
 
-    def __init__(self, system: str | None, options: dict[str, Any], settings: Settings) -> None:
-        self._system = system_turn(system)
-        self._options = _given(options)
+    def __init__(self, job: Job, settings: Settings) -> None:
+        if job.output.suffix.lower() != ".jsonl":
+            raise InvalidRequest("OUTPUT", "INPUT is in OpenAI's Batch format, so the results go to a .jsonl file")
+        if job.options.get("confidence"):
+            raise InvalidRequest("--confidence", "the result lines of OpenAI's Batch format have no place for it")
+        self._system = system_turn(job.system)
+        self._options = _given(job.options)
         self._settings = settings
         self._ids: set[str] = set()
 
@@ -69,18 +66,18 @@ class RequestReader:
 
 
 def write_results(path: Path, result: Result) -> None:
-    pairs = zip(result.answers(), result.table.rows(), strict=False)
-    write_lines(path, (_result_line(row, answer) for answer, row in pairs))
+    with path.open("wb") as file:
+        file.writelines(f"{as_json(_result_line(answer, cells))}\n".encode() for answer, cells in result.answered())
 
 
-def _result_line(row: Row, answer: Answer) -> dict[str, Any]:
+def _result_line(answer: Answer, cells: dict[str, Any]) -> dict[str, Any]:
     # Programs look for a failure in `error` or in the status, so both tell of it.
     status, body, error = 200, answer.completion, None
     if answer.error:
         status = 500 if answer.code == "engine_error" else 400
         body = Chat.error(Refusal(status, answer.error, code=answer.code))
         error = {"code": answer.code or body["error"]["type"], "message": answer.error}
-    custom_id = next((value for name, value in row.cells.items() if fold(name) == "custom_id"), None)
+    custom_id = next((value for name, value in cells.items() if fold(name) == "custom_id"), None)
     line_id = uuid.uuid5(uuid.NAMESPACE_OID, as_json([custom_id, body])).hex  # so that a rerun writes the same file
     response = {"status_code": status, "request_id": f"req_{line_id}", "body": body}
     return {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": response, "error": error}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mistral_serve.batch.arguments import PLACEHOLDER, Job
 from mistral_serve.batch.cells import as_text, cell, fold, is_blank
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.errors import InvalidRequest
@@ -14,9 +15,6 @@ from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
-
-# Not str.format, for which the braces of a JSON example would be errors.
-_PLACEHOLDER = re.compile(r"\{(?!\s*\})([^{}\n]+)\}")
 
 
 @dataclass(frozen=True)
@@ -30,18 +28,11 @@ def system_turn(text: str | None) -> list[Message]:
     return [Message.model_validate({"role": "system", "content": text})] if text else []
 
 
-def wanted_columns(template: str | None) -> set[str]:
-    """The folded names of the columns that a job may read."""
-    if template is None:
-        return {"image", "prompt", "messages"}
-    return {"image", *map(fold, _PLACEHOLDER.findall(template))}
-
-
 class Prompter:
-    def __init__(self, columns: list[str], template: str | None, system: str | None, settings: Settings) -> None:
-        self._template = template
+    def __init__(self, columns: list[str], job: Job, settings: Settings) -> None:
+        self._template = template = job.prompt
         self._settings = settings
-        self._system = system_turn(system)
+        self._system = system_turn(job.system)
         self._columns = {fold(name) for name in columns}
         listed = ", ".join(repr(name[:40]) for name in columns[:20])
         if template is None:
@@ -54,10 +45,10 @@ class Prompter:
             return
         if not template.strip():
             raise InvalidRequest("--prompt", "it is empty")
-        for name in _PLACEHOLDER.findall(template):
+        for name in PLACEHOLDER.findall(template):
             if fold(name) not in self._columns and re.fullmatch(r"[\w -]+", name):
                 log.warning("{%s} in --prompt names no column, so it stays as it is. The columns: %s.", name, listed)
-        if not self._columns & wanted_columns(template):
+        if not self._columns & job.wanted_columns:
             raise InvalidRequest(
                 "--prompt",
                 f"it names no column and there is no column `image`, so the model would see nothing of a row. Name one "
@@ -84,13 +75,13 @@ class Prompter:
         return Question([*self._system, turn], "prompt")
 
     def _fill(self, template: str, cells: Mapping[str, Any], has_image: bool) -> str:
-        values = {name: cell(cells, name) for name in _PLACEHOLDER.findall(template) if fold(name) in self._columns}
+        values = {name: cell(cells, name) for name in PLACEHOLDER.findall(template) if fold(name) in self._columns}
         texts = {name: "" if is_blank(value) else as_text(value) for name, value in values.items()}
         if not any(texts.values()) and not has_image:  # the model would make an answer up
             wanted = ", ".join(f"{{{name}}}" for name in texts) or "`image`"
             raise InvalidRequest("prompt", f"the row has nothing for {wanted}")
         # In one pass, so that braces within a cell stay text.
-        return _PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), template)
+        return PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), template)
 
     def _conversation(self, value: Any, images: list[Part]) -> list[Message]:
         if isinstance(value, str):

@@ -2,17 +2,13 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
 from mistral_serve.entrypoints.cli import main
 from tests.batch.commands import command, expected_answers, started
-from tests.batch.files import (
-    column,
-    journaled_rows,
-    wait_until,
-    write_prompts,
-)
+from tests.batch.files import column, journaled_rows, read_csv, wait_until, write_prompts
 
 
 @pytest.mark.parametrize(
@@ -43,6 +39,20 @@ def test_a_mistake_is_refused_before_the_model_is_looked_for(tmp_path, monkeypat
 
     assert main(["batch", *arguments.split(), "--model", "./no-such-model"]) == 1
     assert f"error: {cause}" in capsys.readouterr().err
+
+
+def test_a_csv_job_imports_no_other_formats_library(tmp_path):
+    """Its one row is empty, so no model loads."""
+    (tmp_path / "in.csv").write_text("id,prompt\n1,\n")
+    code = (
+        "import sys; from mistral_serve.entrypoints.cli import main; main(['batch', 'in.csv', 'out.csv']); "
+        "print(*{'pyarrow', 'python_calamine', 'xlsxwriter', 'torch'} & set(sys.modules))"
+    )
+
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+
+    assert done.stdout.split() == []
+    assert read_csv(tmp_path / "out.csv")[1] == ["1", "", "", "", "prompt: the cell is empty"]
 
 
 def test_after_a_sigkill_the_same_command_carries_on(miniature, miniature_llm, tmp_path):

@@ -12,8 +12,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mistral_serve import InvalidRequest
-from mistral_serve.batch.readers.csv import CsvTable
+from mistral_serve import InvalidRequest, Settings
+from mistral_serve.batch import Job
+from mistral_serve.batch.readers import open_input
 from mistral_serve.batch.readers.headers import HEADER_WITHIN
 from tests.batch.files import column, read_csv, read_jsonl, read_xlsx, values, write_jsonl, write_xlsx
 from tests.support import pictures
@@ -56,6 +57,10 @@ SAVED = {
 }
 
 
+def opened(path):
+    return open_input(Job(path, path.with_name("out.csv")), Settings())
+
+
 def save(path, content):
     if isinstance(content, dict):
         write_xlsx(path, **content)
@@ -84,7 +89,7 @@ def test_any_cell_that_the_csv_module_writes_is_read_back(tmp_path, rows, separa
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([["id", "prompt"], *rows])
     (tmp_path / "in.csv").write_bytes(text.getvalue().encode())
 
-    table = CsvTable(tmp_path / "in.csv", {"prompt"})
+    table = opened(tmp_path / "in.csv")
 
     assert [list(row.cells.values()) for row in table.rows()] == [row for row in rows if "".join(row).strip()]
 
@@ -100,7 +105,7 @@ def test_a_letterhead_that_names_a_column_is_not_the_header(batch, answer, tmp_p
 @pytest.mark.parametrize("text", ["id,prompt\n1,prompt,stray\n2,Hi\n", ",id,prompt\n0,1,prompt\n1,2,Hi\n"])
 def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path, text):
     save(tmp_path / "in.csv", text)
-    assert [row.cells["id"] for row in CsvTable(tmp_path / "in.csv", {"prompt"}).rows()] == ["1", "2"]
+    assert [row.cells["id"] for row in opened(tmp_path / "in.csv").rows()] == ["1", "2"]
 
 
 def test_a_wrapped_header_and_a_computed_number_are_read_as_the_sheet_shows_them(batch, answer, tmp_path):
@@ -245,7 +250,7 @@ def test_a_row_that_cannot_be_read_gets_an_error_with_its_line(batch, answer, tm
         ("in.xlsx", b"PK", "cannot read .* as a workbook"),
         ("in.xlsx", {"Sheet": []}, "the workbook is empty"),
         ("in.xlsx", {"Sheet": [["id", "text"], [1, "Hi"]]}, "no column `prompt` or `messages`, only 'id', 'text'"),
-        ("in.docx", b"PK", "must be a .jsonl, .csv, .txt, .xlsx or .parquet"),
+        ("in.docx", b"PK", "must be a folder .* or a table: .jsonl, .*.csv, .*.txt, .xlsx, .*.parquet"),
     ],
 )
 def test_an_unfit_file_is_refused_by_cause_and_leaves_nothing(batch, tmp_path, name, content, cause):

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mistral_serve.batch.readers.table import BATCH_ROWS
+from mistral_serve.batch.readers.parquet import BATCH_ROWS
 from tests.batch.files import column, read_csv, read_jsonl, write_jsonl, write_prompts
 
 ADDED = ["generated_text", "finish_reason", "error"]

@@ -2,14 +2,15 @@
 
 import csv
 import logging
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
+from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.readers.text import CODE_FENCE, TextTable
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -18,33 +19,26 @@ NO_SEPARATOR = "\udfff"  # a character that no text file can hold
 
 
 class CsvTable(TextTable):
-    """Every cell stays text, so `007` and `NA` are kept. `wanted` has the folded names that mark the header."""
+    """Every cell stays text, so `007` and `NA` are kept."""
 
-    def __init__(self, path: Path, wanted: Set[str], encoding: str | None = None) -> None:
-        super().__init__(path, encoding)
+    def __init__(self, job: Job, settings: Settings) -> None:
+        super().__init__(job, settings)
+        self.is_for_excel = self._has_bom or self._encoding != "utf-8-sig"
         csv.field_size_limit(2**31 - 1)  # the default of 128 KiB is less than a document or a data: URL
         self._padded = False
         samples = {mark: list(islice(self._records(mark), HEADER_WITHIN)) for mark in SEPARATORS}
         if not samples[","]:
-            raise InvalidRequest("INPUT", f"{path} is empty")
-        self._separator, header = find_header(samples, wanted)
-        titled = header.line > samples[self._separator][0].line
+            raise InvalidRequest("INPUT", f"{self.path} is empty")
+        self._separator, header = find_header(samples, job.wanted_columns)
+        if header.line > samples[self._separator][0].line:
+            log.info("The header is on line %s; what is above it is left out.", header.line)
         if len(header.cells) == 1:
             self._separator = NO_SEPARATOR  # nobody quotes the commas in a list of prompts
         elif all(name.startswith(" ") for name in header.cells[1:]):
             self._padded = True  # typed as `id, prompt`
         self._header = next(self._records(self._separator, header.line))
-        if titled:
-            log.info("The header is on line %s; what is above it is left out.", header.line)
-        self.columns = column_names(self.headers, wanted)
-
-    @property
-    def headers(self) -> list[str]:
-        return self._header.cells
-
-    @property
-    def is_for_excel(self) -> bool:
-        return self._has_bom or self._encoding != "utf-8-sig"
+        self.headers = column_names(self._header.cells, job.wanted_columns)
+        self.columns = list(self.headers)
 
     def rows(self) -> Iterator[Row]:
         width = len(self.columns)

@@ -36,13 +36,16 @@ def find_header(samples: Samples, wanted: Set[str]) -> tuple[str, Record]:
     return _by_name(samples, wanted) or _by_shape(samples)
 
 
-def column_names(headers: list[str], wanted: Set[str]) -> list[str]:
-    """A name of its own for each column, since headers may be empty or doubled."""
-    columns: list[str] = []
+def column_names(headers: list[str], wanted: Set[str]) -> dict[str, str]:
+    """Each header by a name of its own, since headers may be empty or doubled."""
+    columns: dict[str, str] = {}
     for number, name in enumerate(headers, start=1):
         if fold(name) in wanted and fold(name) in map(fold, columns):
             raise InvalidRequest("INPUT", f"it has two columns named {name!r}; rename one")
-        columns.append(f"{name} (column {number})".lstrip() if name in columns else name)
+        key = name
+        while key in columns:
+            key = f"{key} (column {number})".lstrip()
+        columns[key] = name
     return columns
 
 

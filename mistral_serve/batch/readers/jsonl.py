@@ -4,20 +4,20 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
+from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.readers.text import CODE_FENCE, TextTable
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas.json_text import check_depth
+from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 class JsonLinesTable(TextTable):
-    def __init__(self, path: Path, max_depth: int, encoding: str | None = None) -> None:
-        super().__init__(path, encoding)
-        self._max_depth = max_depth
+    def __init__(self, job: Job, settings: Settings) -> None:
+        super().__init__(job, settings)
         self._first_line = self._find_first_line()
         self.columns = list({name: None for row in self.rows() for name in row.cells})
 
@@ -50,11 +50,11 @@ class JsonLinesTable(TextTable):
     def _row(self, line: str, place: str) -> Row:
         try:
             cells = json.loads(line.removesuffix(","), strict=False)  # not strict: a typed tab is a tab
-            check_depth(cells, place, self._max_depth)
+            check_depth(cells, place, self._settings.max_json_depth)
         except InvalidRequest as error:
             return Row({}, str(error))
         except RecursionError:
-            return Row({}, f"{place}: JSON is nested more than {self._max_depth} deep")
+            return Row({}, f"{place}: JSON is nested more than {self._settings.max_json_depth} deep")
         except ValueError as error:
             return Row({}, f"{place}: not valid JSON ({str(error).replace('line 1 ', '')})")
         return Row(cells) if isinstance(cells, dict) else Row({}, f"{place}: a row must be a JSON object")

@@ -4,11 +4,12 @@ import codecs
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO
 
+from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.readers.table import Table
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.settings import Settings
 
 CODE_FENCE = re.compile(r"\s*```\w*\s*")
 
@@ -16,12 +17,14 @@ CODE_FENCE = re.compile(r"\s*```\w*\s*")
 class TextTable(Table):
     """No encoding is guessed: any Polish file in cp1250 is also valid cp1252, with other letters."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        super().__init__(path)
-        with self._reading(), path.open("rb") as file:
+    options = ("encoding",)
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        super().__init__(job, settings)
+        with self._reading(), self.path.open("rb") as file:
             start = file.read(3)
         self._has_bom = start == codecs.BOM_UTF8
-        encoding = encoding or ("utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+        encoding = job.encoding or ("utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
         try:
             "".encode(encoding)
         except LookupError:

@@ -3,59 +3,44 @@
 import logging
 from collections.abc import Iterator, Set
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    PasswordError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+import python_calamine as calamine
 
+from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.cells import as_text, fold, is_blank
 from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 class XlsxTable(Table):
-    """Each cell keeps the type that it has in the sheet. `wanted` has the folded names that mark the header."""
+    """Each cell keeps the type that it has in the sheet."""
 
-    def __init__(self, path: Path, wanted: Set[str], sheet: str | None = None) -> None:
-        super().__init__(path)
+    options = ("sheet",)
+    is_for_excel = True
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        super().__init__(job, settings)
+        path, wanted = self.path, job.wanted_columns
         try:
-            with self._reading(), path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-                name, self._header = _choose_sheet(book, wanted, sheet)
+            with self._reading(), path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
+                name, self._header = _choose_sheet(book, wanted, job.sheet)
                 self._sheet = book.get_sheet_by_name(name)
-        except PasswordError:
+        except calamine.PasswordError:
             raise InvalidRequest("INPUT", f"{path} is protected by a password; save a copy without one") from None
-        except CalamineError as error:
+        except calamine.CalamineError as error:
             raise InvalidRequest("INPUT", f"cannot read {path} as a workbook: {error}") from None
         log.info("Reading the sheet %r, from its header in row %s.", name, self._header.line)
 
         # A title or a margin may leave columns beside the table that hold nothing of it.
-        used = {
-            place
-            for line, cells in _records(self._sheet)
-            if line >= self._header.line
-            for place, value in enumerate(cells)
-            if value is not None
-        }
-        self._places = sorted(used)
-        self.columns = column_names(self.headers, wanted)
-
-    @property
-    def headers(self) -> list[str]:
-        return [self._header.cells[place] for place in self._places]
-
-    @property
-    def is_for_excel(self) -> bool:
-        return True
+        rows = (cells for line, cells in _records(self._sheet) if line >= self._header.line)
+        self._places = sorted({place for cells in rows for place, value in enumerate(cells) if value is not None})
+        self.headers = column_names([self._header.cells[place] for place in self._places], wanted)
+        self.columns = list(self.headers)
 
     def rows(self) -> Iterator[Row]:
         for line, cells in _records(self._sheet):
@@ -68,11 +53,11 @@ class XlsxTable(Table):
         return Row(row.cells | rounded)
 
 
-def _choose_sheet(book: CalamineWorkbook, wanted: Set[str], asked: str | None) -> tuple[str, Record]:
+def _choose_sheet(book: calamine.CalamineWorkbook, wanted: Set[str], asked: str | None) -> tuple[str, Record]:
     """The sheet whose header has the most of the wanted columns, and that header. A tie is the user's to settle."""
-    sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
     if asked is None:
-        names = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
+        names = [sheet.name for sheet in sheets if sheet.visible == calamine.SheetVisibleEnum.Visible]
     else:
         names = [sheet.name for sheet in sheets if fold(sheet.name) == fold(asked)]
         if not names:
@@ -98,7 +83,7 @@ def _choose_sheet(book: CalamineWorkbook, wanted: Set[str], asked: str | None) -
     return best[0], headers[best[0]]
 
 
-def _records(sheet: CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
+def _records(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
     """The rows that are not empty, each with its number."""
     for line, cells in enumerate(sheet.iter_rows() if sheet.height else [], start=1):
         if not all(map(is_blank, cells)):

@@ -1,78 +1,25 @@
-"""OUTPUT: the input's rows, each with the cells that the job adds."""
+"""OUTPUT as Parquet, with a type for each column."""
 
-import csv
-import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mistral_serve.batch.answers import Answer
-from mistral_serve.batch.cells import as_json, as_text
-from mistral_serve.batch.readers.csv import NO_SEPARATOR
-from mistral_serve.batch.readers.table import BATCH_ROWS, ParquetTable, Table
-from mistral_serve.batch.writers.columns import AddedColumns, Cells
+from mistral_serve.batch.cells import as_text
+from mistral_serve.batch.readers.parquet import BATCH_ROWS, ParquetTable
+from mistral_serve.batch.writers.columns import Cells
+from mistral_serve.batch.writers.result import Result
 
-# A signed number as spreadsheets read it in one country or another: -3, +1.5e3, -1,234.5, -1.234,5, -5%.
-_NUMBER = re.compile(r"[+-]((\d+|\d{1,3}([.,\xa0\u202f]\d{3})+)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?", re.ASCII)
 _ARROW_TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-
-
-@dataclass(frozen=True)
-class Result:
-    table: Table
-    added: AddedColumns
-    answers: Callable[[], Iterator[Answer]]  # row by row; with --limit, they end before the table does
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self.table.columns, *self.added.columns]
-
-    @property
-    def headers(self) -> list[str]:
-        return [*self.table.headers, *self.added.columns]
-
-    def added_cells(self) -> Iterator[Cells]:
-        return map(self.added.cells, self.answers())
-
-    def rows(self) -> Iterator[Cells]:
-        return (row.cells | added for added, row in zip(self.added_cells(), self.table.rows(), strict=False))
-
-
-def write_jsonl(path: Path, result: Result) -> None:
-    write_lines(path, result.rows())
-
-
-def write_lines(path: Path, rows: Iterable[Cells]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(as_json(row) + "\n" for row in rows)
-
-
-def write_csv(path: Path, result: Result) -> None:
-    encoding = "utf-8-sig" if result.table.is_for_excel else "utf-8"  # without the mark, Excel shows é as Ã©
-    with path.open("w", encoding=encoding, newline="") as file:
-        writer = csv.writer(file, escapechar=NO_SEPARATOR)  # with none, Python 3.10 refuses to write a NUL
-        writer.writerow(map(_inert, result.headers))
-        columns = result.columns
-        writer.writerows([_inert(row.get(name)) for name in columns] for row in result.rows())
-
-
-def _inert(value: Any) -> str:
-    """Text that a spreadsheet will show, and not run."""
-    text = as_text(value)
-    bare = text.lstrip()  # an import may trim a cell before it looks for a formula
-    return "'" + text if bare.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(bare) else text
 
 
 def write_parquet(path: Path, result: Result) -> None:
     table = result.table
     # A Parquet file's own columns are copied as they are, since Python's values have fewer types than Arrow's.
     source = table if isinstance(table, ParquetTable) else None
-    rows = result.added_cells if source else result.rows
+    rows = (lambda: map(result.added.cells, result.answers())) if source else result.rows
     added = {name: column.type for name, column in result.added.columns.items()}
     declared = added if source else dict.fromkeys(table.columns) | added
     types = _arrow_types(declared, rows)

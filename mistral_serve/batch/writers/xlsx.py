@@ -16,7 +16,7 @@ from xlsxwriter.utility import xl_rowcol_to_cell
 
 from mistral_serve.batch.cells import as_text, is_nan
 from mistral_serve.batch.writers.columns import Cells, Column
-from mistral_serve.batch.writers.parquet import Result
+from mistral_serve.batch.writers.result import Result
 from mistral_serve.errors import InvalidRequest
 
 DOUBTFUL = 0.9  # a cell whose confidence is below this is marked
@@ -37,20 +37,20 @@ _PARSERS: dict[str | None, TypeAdapter[Any]] = {
 
 
 def write_xlsx(path: Path, result: Result) -> None:
-    keys = result.table.key_columns
+    keys = result.table.columns[: result.table.naming_columns]
     columns = dict.fromkeys(result.table.columns, Column()) | result.added.columns
     with path.open("wb") as file, tempfile.TemporaryDirectory() as scratch:
         book = _Book(xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}))
-        main = book.add_sheet("results", columns, result.headers)
+        main = book.add_sheet("results", columns, result.headers.values())
         lists = {
             items: book.add_sheet(items.name, dict.fromkeys([items.row_column, *keys], Column()) | items.columns)
             for items in result.added.item_lists(keys)
         }
-        for number, (answer, row) in enumerate(zip(result.answers(), result.table.rows(), strict=False), start=2):
-            main.append(row.cells | result.added.cells(answer), failed=bool(answer.error))
+        for number, (answer, row) in enumerate(result.answered(), start=2):
+            main.append(row | result.added.cells(answer), failed=bool(answer.error))
             for items, sheet in lists.items():
                 for cells in items.rows(answer):
-                    sheet.append(row.cells | {items.row_column: number} | cells)
+                    sheet.append(row | {items.row_column: number} | cells)
         book.close()
 
 
