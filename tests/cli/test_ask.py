@@ -109,7 +109,7 @@ def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_all(cli, tmp_path
         (["ask", "Hi", "--image", "locked.pdf"], "--image: the PDF is protected by a password"),
         (["ask", "Hi", "--image", "two.pdf", "--max-pages", "1"], "--image: the file has 2 pages"),
         (["ask", "Hi", "--image", "list.json"], "--image: not an image"),
-        (["ask", "Hi", *["--image", "good.png"] * 2, "--max-images", "1"], "--image: that makes 2 images"),
+        (["ask", "Hi", *["--image", "good.png"] * 2, "--max-images", "1"], "--image 2: that makes 2 images"),
         (["ask", "Hi", "--temperature", "-1"], "--temperature: "),
         (["ask", "Hi", "--temperature", "nan"], "--temperature: "),
         (["ask", "Hi", "--max-tokens", "0"], "--max-tokens: "),

@@ -27,19 +27,14 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # Loading can take minutes, so every mistake that shows without the model is looked for first.
-    settings, options = terminal.read_arguments(args)
+    conversation = terminal.Conversation(args)
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip() and not args.image:
         raise InvalidRequest("prompt", "it is empty")
-    terminal.check_image_count(len(args.image), "--image", settings)
-    images = [
-        terminal.file_part(image, f"--image {number}" if len(args.image) > 1 else "--image", settings)
-        for number, image in enumerate(args.image, start=1)
-    ]
-    request = terminal.make_request([*terminal.system_turn(args.system), terminal.user_turn(prompt, images)], options)
-    with terminal.load(settings) as llm:
-        reply = terminal.answer(llm, request)
+    for number, image in enumerate(args.image, start=1):
+        conversation.attach(image, f"--image {number}" if len(args.image) > 1 else "--image")
+    with terminal.load(conversation.settings) as llm:
+        request, reply = conversation.say(llm, prompt)
     with errors_renamed(lambda error: error.at("--max-tokens")):
         whole_text(request, reply)
 

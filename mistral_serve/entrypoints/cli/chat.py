@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from mistral_serve.entrypoints.cli import terminal
 from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
 from mistral_serve.errors import EngineError, InvalidRequest
-from mistral_serve.schemas import Part
 from mistral_serve.settings import GENERATION
 
 if TYPE_CHECKING:
@@ -40,34 +39,20 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings, options = terminal.read_arguments(args)
+    conversation = terminal.Conversation(args)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")  # a stray byte must not end the conversation
     with contextlib.suppress(ImportError):
         import_module("readline")  # gives `input` the arrow keys
-    with terminal.load(settings) as llm:
+    with terminal.load(conversation.settings) as llm:
         terminal.note(HELP)
-        Conversation(llm, args.system, options).run()
-
-
-class Conversation:
-    def __init__(self, llm: "LLM", system: str | None, options: dict[str, Any]) -> None:
-        self.llm = llm
-        self.system = system
-        self.options = options
-        self.history = terminal.system_turn(system)
-        self.attached: list[Part] = []
-
-    def run(self) -> None:
         while True:
             try:
-                self._take(_read_line("> "))
+                _take(_read_line("> "), conversation, llm)
             except EOFError:
                 return
-            except InvalidRequest as error:
-                terminal.note(f"error: {error}")
-            except EngineError as error:
-                if not self.llm.stats().alive:
+            except (InvalidRequest, EngineError) as error:
+                if not llm.stats().alive:
                     raise
                 terminal.note(f"error: {error}")
             except KeyboardInterrupt:
@@ -75,45 +60,35 @@ class Conversation:
                     raise
                 terminal.note("\n[stopped; /exit or Ctrl-D leaves]")
 
-    def _take(self, line: str) -> None:
-        command, _, argument = line.rstrip().partition(" ")
-        if command in ("/exit", "/quit", "/bye"):
-            raise EOFError
-        if command == "/image":
-            self._attach(argument.strip())
-        elif command == "/clear":
-            self.history, self.attached = terminal.system_turn(self.system), []
-            terminal.note("[a new conversation]")
-        elif command == "/help":
-            terminal.note(HELP)
-        elif re.fullmatch(r"/[a-z]+", command):
-            raise InvalidRequest(command, "no such command; see /help, or put a space first to send it as text")
-        else:
-            text = _read_block(line[3:]) if line.startswith('"""') else line.strip()
-            if text:
-                self._say(text)
 
-    def _attach(self, name: str) -> None:
-        if not name:
-            raise InvalidRequest("/image", "give a file or a URL after it")
-        if not os.path.exists(name):  # a file that is dragged into a terminal arrives quoted for the shell
-            with contextlib.suppress(ValueError):
-                (name,) = shlex.split(name)
-        sent = sum(isinstance(part, Part) for message in self.history for part in message["content"])
-        terminal.check_image_count(sent + len(self.attached) + 1, "/image", self.llm.settings)
-        self.attached.append(terminal.file_part(name, "/image", self.llm.settings))
-        terminal.note(f"[{len(self.attached)} attached to your next message]")
-
-    def _say(self, text: str) -> None:
-        """A turn that fails or is stopped leaves the history as it was. Its images stay attached for another try."""
-        messages = [*self.history, terminal.user_turn(text, self.attached)]
+def _take(line: str, conversation: terminal.Conversation, llm: "LLM") -> None:
+    command, _, argument = line.rstrip().partition(" ")
+    if command in ("/exit", "/quit", "/bye"):
+        raise EOFError
+    if command == "/image":
+        conversation.attach(_file_name(argument.strip()), "/image")
+        terminal.note(f"[{len(conversation.attached)} attached to your next message]")
+    elif command == "/clear":
+        conversation.clear()
+        terminal.note("[a new conversation]")
+    elif command == "/help":
+        terminal.note(HELP)
+    elif re.fullmatch(r"/[a-z]+", command):
+        raise InvalidRequest(command, "no such command; see /help, or put a space first to send it as text")
+    elif text := _read_block(line[3:]) if line.startswith('"""') else line.strip():
         try:
-            reply = terminal.answer(self.llm, terminal.make_request(messages, self.options))
+            conversation.say(llm, text)
         except InvalidRequest as error:
             raise InvalidRequest(error.path, f"{error.cause} (/clear starts a new conversation)") from None
-        content = [{"type": "thinking", "thinking": reply.reasoning}, {"type": "text", "text": reply.text}]
-        self.history = [*messages, {"role": "assistant", "content": content}]
-        self.attached = []
+
+
+def _file_name(typed: str) -> str:
+    if not typed:
+        raise InvalidRequest("/image", "give a file or a URL after it")
+    if not os.path.exists(typed):  # a file that is dragged into a terminal arrives quoted for the shell
+        with contextlib.suppress(ValueError):
+            (typed,) = shlex.split(typed)
+    return typed
 
 
 def _read_line(prompt: str) -> str:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from mistral_serve.documents.limits import Limits, blaming
 from mistral_serve.entrypoints.cli.options import read_request_options, read_settings
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.flags import FLAGS
@@ -51,48 +52,54 @@ def load(settings: Settings) -> "LLM":
     return llm
 
 
-def file_part(path_or_url: str, field: str, settings: Settings) -> Part:
-    """Read or download a file and try its pages, so that a mistake shows at once, and a URL is fetched only once."""
-    from mistral_serve.documents import fetch, limits, local_files, reading
+class Conversation:
+    """The turns of `chat`, or the one of `ask`. Loading takes minutes, so it finds what mistakes it can without."""
 
-    with errors_renamed(lambda error: error.at(field)), limits.blaming(field):
-        data = wait_for(fetch.fetch_file(local_files.read_if_local(path_or_url, settings), limits.Limits(settings)))
-        document = wait_for(reading.read_document(data, limits.Limits(settings, 256)))  # any size shows a fault
-        wait_for(document.check())
-    return Part.file(data)
+    def __init__(self, args: argparse.Namespace) -> None:
+        quiet_libraries()
+        from mistral_serve.chat.grammar.json_schema import check_schema
+
+        self.settings = read_settings(args)
+        self._options = read_request_options(args, self.settings)
+        self._system = [{"role": "system", "content": args.system}] if args.system else []
+        self.clear()
+        if (schema := self._request("").json_schema) is not None:
+            check_schema(schema, "--json-schema", self.settings.max_json_depth)
+
+    def clear(self) -> None:
+        self._history: list[Any] = self._system
+        self._files = 0  # with those in the history
+        self.attached: list[Part] = []
+
+    def attach(self, path_or_url: str, field: str) -> None:
+        """Read or download a file and try its pages, so that a mistake shows at once, and a URL is fetched once."""
+        from mistral_serve.documents import fetch, local_files, reading
+
+        if self._files >= (limit := self.settings.max_images):
+            raise InvalidRequest(field, f"that makes {self._files + 1} images, and the limit is {limit} (max_images)")
+        with errors_renamed(lambda error: error.at(field)), blaming(field):
+            source = local_files.read_if_local(path_or_url, self.settings)
+            data = wait_for(fetch.fetch_file(source, Limits(self.settings)))
+            document = wait_for(reading.read_document(data, Limits(self.settings, 256)))  # any size shows a fault
+            wait_for(document.check())
+        self.attached.append(Part.file(data))
+        self._files += 1
+
+    def say(self, llm: "LLM", text: str) -> tuple[ChatRequest, Reply]:
+        """A turn that fails or is stopped leaves the history as it was. Its files stay attached for another try."""
+        request = self._request(text)
+        reply = _answer(llm, request)
+        content = [{"type": "thinking", "thinking": reply.reasoning}, reply.text]
+        self._history, self.attached = [*request.messages, {"role": "assistant", "content": content}], []
+        return request, reply
+
+    def _request(self, text: str) -> ChatRequest:
+        turn = {"role": "user", "content": [*self.attached, text]}  # models see best with images first
+        with errors_renamed(_as_typed):
+            return ChatRequest.parse({"messages": [*self._history, turn], **self._options})
 
 
-def check_image_count(count: int, field: str, settings: Settings) -> None:
-    if count > settings.max_images:
-        raise InvalidRequest(field, f"that makes {count} images, and the limit is {settings.max_images} (max_images)")
-
-
-def system_turn(text: str | None) -> list[dict[str, Any]]:
-    return [{"role": "system", "content": [{"type": "text", "text": text}]}] if text else []
-
-
-def user_turn(text: str, images: list[Part]) -> dict[str, Any]:
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}  # models see best with images first
-
-
-def make_request(messages: list[dict[str, Any]], options: dict[str, Any]) -> ChatRequest:
-    with errors_renamed(_as_typed):
-        return ChatRequest.parse({"messages": messages, **options})
-
-
-def read_arguments(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
-    """The settings and the request's options. A bad value or schema is refused here, since that needs no model."""
-    quiet_libraries()
-    from mistral_serve.chat.grammar.json_schema import check_schema
-
-    settings = read_settings(args)
-    options = read_request_options(args, settings)
-    if (schema := make_request([user_turn("", [])], options).json_schema) is not None:
-        check_schema(schema, "--json-schema", settings.max_json_depth)
-    return settings, options
-
-
-def answer(llm: "LLM", request: ChatRequest) -> Reply:
+def _answer(llm: "LLM", request: ChatRequest) -> Reply:
     """Stream the answer to stdout, and then say how fast it came. A model's thinking goes to stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale's encoding may lack a letter of the answer. A file or a pipe must get them all.
