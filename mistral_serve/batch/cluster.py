@@ -8,6 +8,7 @@ import socket
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -32,54 +33,45 @@ LOADING_DEATHS = 3
 STALL_MINUTES = 60
 
 
+@dataclass
 class Cluster:
-    def __init__(self, settings: Settings, workers: int | None = None) -> None:
-        self._settings = settings
-        self._workers = workers
+    settings: Settings
+    workers: int | None = None
 
     def fingerprint(self) -> list[Any]:
-        return model_fingerprint(self._settings)
+        return model_fingerprint(self.settings)
 
     @contextmanager
     def start(self) -> Iterator[AnswerAll]:
-        with _connected() as cluster:
-            count, resources = plan_workers(cluster, self._settings.device, self._workers)
-            log.info(
-                "Loading the model in %s Ray worker(s), on %s.", count, "GPUs" if resources["num_gpus"] else "CPUs"
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        import ray
+        from ray.data.exceptions import ExecutionTimeoutError
+
+        # With no address, Ray would join whichever cluster was last started on this machine.
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        if "://" in address:
+            raise SetupError(
+                f"RAY_ADDRESS is {address}, but Ray Data needs its driver within the cluster. Run this command on one "
+                "of the nodes, with RAY_ADDRESS=auto"
             )
-            yield partial(_answer_all, _portable(self._settings), count, resources)
-
-
-@contextmanager
-def _connected() -> Iterator[dict[str, float]]:
-    """Gives what the cluster has, and words Ray's errors for the user."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    import ray
-    from ray.data.exceptions import ExecutionTimeoutError
-
-    # With no address, Ray would join whichever cluster was last started on this machine.
-    address = os.environ.get("RAY_ADDRESS") or "local"
-    if "://" in address:
-        raise SetupError(
-            f"RAY_ADDRESS is {address}, but Ray Data needs its driver within the cluster. Run this command on one of "
-            "the nodes, with RAY_ADDRESS=auto"
-        )
-    try:
-        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise SetupError(f"Ray did not start (RAY_ADDRESS: {address}): {error}") from error
-    try:
-        yield ray.cluster_resources()
-    except ExecutionTimeoutError as error:
-        raise EngineError(
-            f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or keep dying. Ray's logs say "
-            "why. Run the same command again to carry on"
-        ) from error
-    except ray.exceptions.RayError as error:
-        cause = str(error).strip().rpartition("\n")[2]  # above it is a traceback
-        raise EngineError(f"Ray gave up ({cause}). Run the same command again to carry on") from error
-    finally:
-        ray.shutdown()
+        try:
+            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError) as error:
+            raise SetupError(f"Ray did not start (RAY_ADDRESS: {address}): {error}") from error
+        try:
+            count, needs = plan_workers(ray.cluster_resources(), self.settings.device, self.workers)
+            log.info("Loading the model in %s Ray worker(s), on %s.", count, "GPUs" if needs["num_gpus"] else "CPUs")
+            yield partial(_answer_all, _portable(self.settings), count, needs)
+        except ExecutionTimeoutError as error:
+            raise EngineError(
+                f"no row was finished in {STALL_MINUTES} minutes: the workers cannot start, or keep dying. Ray's logs "
+                "say why. Run the same command again to carry on"
+            ) from error
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().rpartition("\n")[2]  # above it is a traceback
+            raise EngineError(f"Ray gave up ({cause}). Run the same command again to carry on") from error
+        finally:
+            ray.shutdown()
 
 
 def plan_workers(cluster: dict[str, float], device: str, workers: int | None) -> tuple[int, dict[str, float]]:
@@ -96,16 +88,13 @@ def plan_workers(cluster: dict[str, float], device: str, workers: int | None) ->
 
 def _portable(settings: Settings) -> Settings:
     """A worker has another working directory."""
-    paths = {"model": settings.model} if Path(settings.model).expanduser().is_dir() else {}
-    if settings.prepared_dir:
-        paths["prepared_dir"] = settings.prepared_dir
-    absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
+    model = settings.model if Path(settings.model).expanduser().is_dir() else None
+    paths = {"model": model, "prepared_dir": settings.prepared_dir}
+    absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}
     return settings.model_copy(update=absolute)
 
 
-def _answer_all(
-    settings: Settings, workers: int, resources: dict[str, float], tasks: Iterable[Task], done: Done
-) -> None:
+def _answer_all(settings: Settings, workers: int, needs: dict[str, float], tasks: Iterable[Task], done: Done) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -128,12 +117,7 @@ def _answer_all(
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # other nodes may go
     loads = ray.remote(Loads).options(num_cpus=0, scheduling_strategy=here).remote()
     results = ray.data.from_arrow_refs(blocks).map_batches(
-        Worker,
-        fn_constructor_args=[settings, loads],
-        compute=pool,
-        batch_size=1,
-        batch_format="pyarrow",
-        **resources,
+        Worker, fn_constructor_args=[settings, loads], compute=pool, batch_size=1, batch_format="pyarrow", **needs
     )
     # No prefetching, which would hold finished rows back from the journal.
     for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

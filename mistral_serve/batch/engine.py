@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task
@@ -21,21 +22,19 @@ if TYPE_CHECKING:
 LOADERS = 16  # rows whose files are being read or fetched at once: enough to hide the wait, and polite to one host
 
 
+@dataclass
 class Engine:
-    """It loads a model of its own, unless it is given one."""
-
-    def __init__(self, settings: Settings, llm: "LLM | None" = None) -> None:
-        self._settings = settings
-        self._llm = llm
+    settings: Settings
+    llm: "LLM | None" = None  # one that is loaded already
 
     def fingerprint(self) -> list[Any]:
-        return model_fingerprint(self._settings)
+        return model_fingerprint(self.settings)
 
     @contextmanager
     def start(self) -> Iterator[AnswerAll]:
         from mistral_serve.llm import LLM
 
-        with nullcontext(self._llm) if self._llm else LLM(self._settings) as llm:
+        with nullcontext(self.llm) if self.llm else LLM(self.settings) as llm:
             yield answering(llm)
 
 

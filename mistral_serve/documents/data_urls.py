@@ -6,7 +6,6 @@ every stream, and on Python 3.11 takes over 70 times the size of an escaped one 
 
 import base64
 import re
-from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
 from mistral_serve.documents.limits import Refused
@@ -16,6 +15,7 @@ _PIECE = 1 << 18
 # Twice where a client adds the prefix to a browser's data: URL. b'...' is what an f-string makes of Python's bytes.
 _HEADER = re.compile(r"""(?:\s{0,99}data:[^,]{0,999},){1,2}\s{0,99}(?P<quote>b')?""", re.IGNORECASE)
 _LOOKS_LIKE_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{32}")
+_USUAL_ALPHABET = bytes.maketrans(b"-_ ", b"+/+")
 
 
 def data_url(data: bytes) -> str:
@@ -33,40 +33,30 @@ def read_data_url(url: str, max_bytes: int) -> bytes:
         raise Refused("the data: URL has no comma before its content; write data:image/png;base64,...")
     start, tail = header.end(), url[-99:]
     stop = len(url) - len(tail) + len(tail.rstrip()) - bool(header["quote"])
-    pieces = _unquoted(url, start, stop)
-    if "base64" in header[0].lower() or _LOOKS_LIKE_BASE64.match(url, start):
-        # Passing through a web form turns every + into a space. Other white space only wraps lines.
-        spaces_were_pluses = (stop - start) % 4 == 0 and not any(mark in url for mark in ("+", "\n", "%2B"))
-        pieces = _from_base64(pieces, spaces_were_pluses)
-    data = bytearray()
-    for piece in pieces:
-        data += piece
-        if len(data) > max_bytes:
-            break
-    return bytes(data)
+    is_base64 = "base64" in header[0].lower() or _LOOKS_LIKE_BASE64.match(url, start)
+    # Passing through a web form turns every + into a space. Other white space only wraps lines.
+    spaces_were_pluses = (stop - start) % 4 == 0 and not any(mark in url for mark in ("+", "\n", "%2B"))
+    blanks = b"\t\r\n" if spaces_were_pluses else b"\t\r\n "
 
-
-def _unquoted(url: str, start: int, stop: int) -> Iterator[bytes]:
-    while start < stop:
+    data, rest = bytearray(), b""
+    while start < stop and len(data) <= max_bytes:
         end = min(start + _PIECE, stop)
         if end < stop and (escape := url.find("%", end - 2, end)) >= 0:
             end = escape
-        yield unquote_to_bytes(url[start:end])
-        start = end
+        piece, start = unquote_to_bytes(url[start:end]), end
+        if is_base64:
+            piece, rest = _from_base64(rest + piece.translate(_USUAL_ALPHABET, blanks), last=end == stop)
+        data += piece
+    return bytes(data)
 
 
-def _from_base64(pieces: Iterator[bytes], spaces_were_pluses: bool) -> Iterator[bytes]:
-    """Takes both alphabets, wrapped lines, and padding that is missing."""
-    alphabet = bytes.maketrans(b"-_ ", b"+/+")
-    blanks = b"\t\r\n" if spaces_were_pluses else b"\t\r\n "
-    rest = b""
+def _from_base64(text: bytes, last: bool) -> tuple[bytes, bytes]:
+    """Its bytes, and its end, which may be padding and so waits for the next piece. Padding may be missing."""
+    if last:
+        text = text.rstrip(b"=")
+        text += b"=" * (-len(text) % 4)
+    whole = len(text) if last else max(len(text) - 8, 0) // 4 * 4
     try:
-        for piece in pieces:
-            text = rest + piece.translate(alphabet, blanks)
-            whole = max(len(text) - 8, 0) // 4 * 4  # the end may be padding, so it waits for the next piece
-            yield base64.b64decode(text[:whole], validate=True)
-            rest = text[whole:]
-        rest = rest.rstrip(b"=")
-        yield base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
+        return base64.b64decode(text[:whole], validate=True), text[whole:]
     except ValueError:
         raise Refused("the data: URL's content is not valid base64, or is cut off") from None

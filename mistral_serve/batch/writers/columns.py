@@ -62,21 +62,19 @@ class FieldColumns:
         return cells
 
 
-class ItemList:
+class ItemList(FieldColumns):
     """A list of objects in the answer, such as an invoice's lines, as a table of its own beside `key_columns`."""
 
     def __init__(self, field: Field, item_fields: list[Field], key_columns: list[str], confidence: bool) -> None:
+        super().__init__(item_fields, names := Names(key_columns), confidence)
         self.name = field.name or "items"
-        self._field = field
-        names = Names(key_columns)
-        self._items = FieldColumns(item_fields, names, confidence)
         self.row_column = names.take("row")
-        self.columns = self._items.columns
+        self._field = field
 
     def rows(self, answer: Answer) -> Iterator[Cells]:
         items, scores = self._field.value_in(_parsed(answer)), dict(answer.confidence or [])
         for index, item in enumerate(items if isinstance(items, list) else []):
-            yield self._items.cells(item, scores, (*self._field.path, index))
+            yield self.cells(item, scores, (*self._field.path, index))
 
 
 class AddedColumns:

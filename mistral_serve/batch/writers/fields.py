@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mistral_serve.chat.grammar.references import referenced_by
+from mistral_serve.chat.grammar.walk import Schema, list_in
 
-Schema = dict[str, Any]
 MAX_NESTED = 500  # a few definitions that each use the next twice would give millions
 
 
@@ -22,7 +22,8 @@ class Field:
 
     @property
     def types(self) -> set[str]:
-        return {kind for form in self.forms for kind in _listed(form.get("type", []))} - {"null"}
+        listed = (list_in(form, "type") or [form["type"]] for form in self.forms if form.get("type"))
+        return set().union(*listed) - {"null"}
 
     @property
     def type(self) -> str | None:
@@ -83,11 +84,6 @@ def _forms(schemas: list[Any], root: Schema) -> list[Schema]:
         node = stack.pop()
         if isinstance(node, dict) and id(node) not in found:
             found[id(node)] = node
-            target = root if node.get("$ref") == "#" else referenced_by(node, root)
             branches = [branch for keyword in ("allOf", "anyOf", "oneOf") for branch in node.get(keyword, [])]
-            stack += reversed([target, *branches])
+            stack += reversed([referenced_by(node, root), *branches])
     return list(found.values())
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
