@@ -1,14 +1,17 @@
 """The real command: its exit status, and a SIGKILL."""
 
 import json
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from mistral_serve.entrypoints.cli import main
-from tests.batch.commands import command, expected_answers, started
+from tests.batch.commands import TOKENS, command, expected_answers, started
 from tests.batch.files import column, journaled_rows, read_csv, wait_until, write_prompts
+from tests.support.sharing import engine_flags, lending
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,19 @@ def test_a_mistake_is_refused_before_the_model_is_looked_for(tmp_path, monkeypat
     assert f"error: {cause}" in capsys.readouterr().err
 
 
+def test_a_failed_row_gives_status_1_and_a_summary_on_stderr(miniature_llm, tmp_path, capsys):
+    write_prompts(tmp_path / "in.jsonl", ["Hi", ""])
+    arguments = [tmp_path / "in.jsonl", tmp_path / "out.jsonl", "--max-tokens", TOKENS, "--temperature", 0]
+
+    with mock.patch.dict(os.environ), lending(miniature_llm):
+        status = main(["batch", *map(str, arguments), *engine_flags(miniature_llm)])
+
+    out, err = capsys.readouterr()
+    assert (status, out) == (1, "")
+    assert "1 answered, 0 kept from earlier runs, 1 failed" in err
+    assert column(tmp_path / "out.jsonl") == [*expected_answers(miniature_llm, ["Hi"]), None]
+
+
 def test_a_csv_job_imports_no_other_formats_library(tmp_path):
     """Its one row is empty, so no model loads."""
     (tmp_path / "in.csv").write_text("id,prompt\n1,\n")
@@ -55,6 +71,7 @@ def test_a_csv_job_imports_no_other_formats_library(tmp_path):
     assert read_csv(tmp_path / "out.csv")[1] == ["1", "", "", "", "prompt: the cell is empty"]
 
 
+@pytest.mark.slow  # test_resume.py cuts a journal anywhere, in this process
 def test_after_a_sigkill_the_same_command_carries_on(miniature, miniature_llm, tmp_path):
     prompts, output = [f"Question {number}" for number in range(40)], tmp_path / "out.jsonl"
     write_prompts(tmp_path / "in.jsonl", [*prompts, ""])

@@ -105,6 +105,14 @@ def test_a_heic_photo_gets_its_row(batch, tmp_path):
     assert (summary.rows, summary.failed) == (1, 0)
 
 
+def test_a_name_that_is_not_utf_8_is_read_and_is_named_in_an_error(batch, tmp_path):
+    PAGES[0].save(tmp_path / "caf\udce9.png", "PNG")
+    (tmp_path / "th\udce9.png").write_text("no picture")
+
+    assert [batch(".", prompt="What?").reused for _ in range(2)] == [0, 1]
+    assert column(tmp_path / "out.jsonl", "error")[1].startswith("image th\udce9.png: not an image")
+
+
 @pytest.mark.parametrize("recursive", [False, True])
 def test_each_file_gets_a_row_or_is_named(batch, tmp_path, caplog, recursive):
     caplog.set_level("INFO", "mistral_serve")

@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
-from mistral_serve import InvalidRequest
+from mistral_serve import EngineError, InvalidRequest, Settings
 from mistral_serve.batch import Engine, Job, run
+from mistral_serve.batch.answerer import Replies
 from mistral_serve.batch.journal import Journal
 from tests.batch.files import OPTIONS, column, journaled_rows, write_jsonl, write_prompts
 from tests.support import pictures
@@ -148,6 +149,30 @@ def test_an_answer_that_ended_by_itself_stands_under_any_limit_that_it_fits(batc
 
     limits = (None, 80, tokens, tokens - 1)
     assert [batch(input, json_schema={"const": "yes, indeed"}, max_tokens=n).reused for n in limits] == [1, 1, 1, 0]
+
+
+def test_any_answerer_may_answer_in_any_order_and_fail_single_rows(files, answer, miniature_llm):
+    class Backwards:
+        def fingerprint(self):
+            return ["backwards"]
+
+        @contextmanager
+        def start(self):
+            def answer_all(tasks, done):
+                tasks = list(tasks)[::-1]
+                done(tasks[0].row, EngineError("it is busy"))
+                for task in tasks[1:]:
+                    reply = miniature_llm.submit(task.with_files(Settings())).result()
+                    done(task.row, Replies("other", [reply]))
+
+            yield answer_all
+
+    input, output, _ = files
+    summaries = [run(Job(input, output, options=OPTIONS), Settings(), Backwards()) for _ in range(2)]
+
+    assert [(summary.reused, summary.failed) for summary in summaries] == [(0, 1), (2, 1)]
+    assert column(output) == [answer("One"), answer("Two"), None]
+    assert column(output, "error") == [None, None, "it is busy"]
 
 
 def run_while(happen, job, llm):
