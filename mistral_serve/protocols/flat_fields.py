@@ -83,9 +83,6 @@ class FlatRequest(WireFormat):
         }
 
 
-read_request = FlatRequest
-
-
 def _turns_of_prompts(system_prompt: str, prompt: str) -> tuple[list[dict[str, str]], Origins]:
     turns = [("system", "system_prompt", system_prompt)] if system_prompt else []
     turns.append(("user", "prompt", prompt))

@@ -178,6 +178,8 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         (matching("("), "pattern"),
         ({"anyOf": [LOOK_AHEAD, NULL]}, "pattern"),
         ({"anyOf": [LOOK_AHEAD, NUMBER]}, "pattern"),
+        ({"anyOf": [matching(r"^(?!0000)\d{4}-\d\d\.\d$"), NUMBER]}, "pattern"),
+        ({"anyOf": [matching(r"^(?!00000)\d{5}$"), NUMBER]}, "pattern"),  # a postcode would lose its first zero
         ({"anyOf": [matching(DECIMAL_OF_5_DIGITS), whole(0, 9)]}, "pattern"),
         ({"anyOf": [several(text()) | {"uniqueItems": True}, whole(0, 9)]}, "uniqueItems"),
         ({"anyOf": [record(a={"$ref": "#/$defs/A"}), BOOLEAN], "$defs": {"A": LOOK_AHEAD}}, "pattern"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mistral_serve import ChatRequest, InvalidRequest, Settings
 from mistral_serve.entrypoints.inferless import read_flags
-from mistral_serve.protocols.flat_fields import FlatFields, read_request
+from mistral_serve.protocols.flat_fields import FlatFields, FlatRequest
 
 SETTINGS = Settings()
 TURNS = [
@@ -19,7 +19,7 @@ TURNS = [
 
 
 def to_chat_request(fields, settings):
-    return read_request(fields, settings).chat
+    return FlatRequest(fields, settings).chat
 
 
 def outline(**fields):
@@ -120,7 +120,7 @@ def test_json_is_held_to_the_depth_limit(encode):
     ],
 )
 def test_a_later_error_names_what_the_caller_sent(fields, place, name):
-    error = read_request(fields, SETTINGS).rename_error(InvalidRequest(place, "why", "code"))
+    error = FlatRequest(fields, SETTINGS).rename_error(InvalidRequest(place, "why", "code"))
 
     assert (error.field, error.cause, error.code) == (name, "why", "code")
 

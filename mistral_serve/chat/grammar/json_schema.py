@@ -4,7 +4,7 @@ from copy import deepcopy
 
 from mistral_serve.chat.grammar.keywords import compile_fault, is_enforceable_alone, narrow, unseen_fault
 from mistral_serve.chat.grammar.mistakes import find_mistake
-from mistral_serve.chat.grammar.patterns import DECIMAL
+from mistral_serve.chat.grammar.patterns import is_for_decimals
 from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, subschemas
 from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.schemas.json_text import parse_json, write_json
@@ -50,11 +50,11 @@ def _narrow_all(root: Schema) -> str | None:
 
 
 def _leave_out_decimal_string(node: Schema) -> None:
-    """Pydantic writes a Decimal as a number, or a string whose pattern may be past enforcing. No value is lost."""
+    """Libraries write a decimal as a number, or a string whose pattern may be past enforcing. No value is lost."""
     branches = list_in(node, "anyOf")
     if any(isinstance(branch, dict) and branch.get("type") == "number" for branch in branches):
         for index, branch in enumerate(branches):
-            is_decimal = isinstance(branch, dict) and str(branch.get("pattern")).startswith(DECIMAL)
+            is_decimal = isinstance(branch, dict) and is_for_decimals(str(branch.get("pattern")))
             if is_decimal and not is_enforceable_alone(branch):
                 branches[index] = False  # a `$ref` may count their places
 

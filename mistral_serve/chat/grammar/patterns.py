@@ -3,7 +3,6 @@
 import re
 
 UNWRITABLE = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # in JSON without \u
-DECIMAL = r"^(?!^[-+.]*$)"  # how Pydantic's pattern for a Decimal starts
 
 # An escape, or a class of characters. An unclosed class matches too, to keep this linear.
 _PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?")
@@ -11,7 +10,7 @@ _ESCAPES = {r"\<": "<", r"\>": ">", r"\Z": "$"}
 
 # llguidance has no look-ahead. For the starts that libraries write, a second pattern says as much.
 _LOOK_AHEADS = {
-    DECIMAL: r"^[+-]?\d{1,20}(\.\d{1,20})?$",
+    r"^(?!^[-+.]*$)": r"^[+-]?\d{1,20}(\.\d{1,20})?$",  # Pydantic's Decimal
     r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$",  # the email of zod 4.0
 }
 
@@ -27,6 +26,12 @@ def translate(pattern: str) -> list[str]:
 
 def in_rust(pattern: str) -> str:
     return _PIECE.sub(_translate_piece, pattern)
+
+
+def is_for_decimals(pattern: str) -> bool:
+    """Whether it has a decimal point, and beside that only digits, signs and the marks that combine them."""
+    pieces = r"\\[d.+]|\[(\\[d.+-]|[\d.+eE-])+\]|\(\?[:!=]|\{[\d,]+\}|-\?|[\d^$()|?*+]"
+    return bool(re.search(r"\\\.|\[\.\]", pattern)) and len(pattern) < 1000 and not re.sub(pieces, "", pattern)
 
 
 def asks_for_unwritable(pattern: str) -> bool:
