@@ -85,7 +85,7 @@ def _load_layer(weights: Weights, kernels: Kernels, index: int) -> Layer:
 
 
 def _attend(batch: Batch, queries: Tensor, cache: Tensor) -> Tensor:
-    sizes = [tokens for tokens, _ in batch.segments]
-    parts = [queries] if len(sizes) == 1 else queries.split(sizes)
-    attended = [attend(part, cache) for part, (_, attend) in zip(parts, batch.segments, strict=True)]
-    return attended[0] if len(attended) == 1 else torch.cat(attended)
+    sizes, attends = zip(*batch.segments, strict=True)
+    if len(attends) == 1:  # as in every decode step, which is spared the copy
+        return attends[0](queries, cache)
+    return torch.cat([attend(part, cache) for attend, part in zip(attends, queries.split(sizes), strict=True)])
