@@ -72,8 +72,10 @@ void paged_attention(const Element *queries, const Element *cache, const int64_t
       const long count = more ? TOKENS : last % TOKENS + 1;
       const Element *key = own_head + table[block] * block_size, *next = own_head + table[block + more] * block_size;
       for (long token = 0; token < count; token++, key += 2 * kv_width, next += 2 * kv_width) {
-        fetch_head(next, dim);
-        fetch_head(next + kv_width, dim);
+        if (more) {
+          fetch_head(next, dim);
+          fetch_head(next + kv_width, dim);
+        }
         widen_head(key, keys + token * length, dim, length);
         widen_head(key + kv_width, values + token * length, dim, length);
       }
