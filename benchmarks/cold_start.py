@@ -71,7 +71,7 @@ def main() -> None:
     from benchmarks.common import hardware_name, print_table
     from mistral_serve import Settings
     from mistral_serve.checkpoint.locate import find_checkpoint
-    from mistral_serve.checkpoint.prepare import prepare
+    from mistral_serve.checkpoint.prepared.write import prepare
 
     settings = Settings(model=args.model or str(tenth.original()))
     original = find_checkpoint(settings, weights=True).folder

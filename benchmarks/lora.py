@@ -13,7 +13,7 @@ import transformers
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import Settings
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG
-from mistral_serve.checkpoint.prepare import prepare
+from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.quant import nf4
 from tests.support import engines, family, models
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from mistral_serve import Settings
-from mistral_serve.checkpoint.prepare import prepare
+from mistral_serve.checkpoint.prepared.write import prepare
 from tests.support import models
 from tests.support.engines import RandomTensors
 

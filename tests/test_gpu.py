@@ -10,7 +10,7 @@ import torch
 from mistral_serve import EngineError, Settings
 from mistral_serve.checkpoint.budget import Budget, GiB
 from mistral_serve.checkpoint.config import parse_config
-from mistral_serve.checkpoint.prepare import prepare
+from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.engine.start import build_engine, start_engine, warm_up
 from mistral_serve.kernels.gpu.choice import triton_matmuls
 from mistral_serve.model.batch import Span

@@ -138,7 +138,7 @@ def test_help_validation_and_the_app_load_nothing_heavy(code):
 
 def test_a_first_text_answer_from_a_prepared_folder_needs_neither_transformers_nor_bitsandbytes(miniature, tmp_path):
     """Each takes seconds to import, which a cold start would wait for."""
-    from mistral_serve.checkpoint.prepare import prepare
+    from mistral_serve.checkpoint.prepared.write import prepare
 
     folder = prepare(mistral_serve.Settings(model=str(miniature), device="cpu"), tmp_path)
     code = (

@@ -18,7 +18,7 @@ import pytest
 
 from mistral_serve import LLM, Settings
 from mistral_serve.batch import Engine, Job, journal, run
-from mistral_serve.checkpoint import manifest
+from mistral_serve.checkpoint.prepared import manifest
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.entrypoints.inferless import deploy
 from mistral_serve.entrypoints.mlflow import stored

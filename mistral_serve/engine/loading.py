@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import reading_ahead
 from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, find_checkpoint
-from mistral_serve.checkpoint.manifest import check_prepared, likely_folder
+from mistral_serve.checkpoint.prepared.manifest import check_prepared, likely_folder
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 
@@ -51,13 +51,13 @@ def _require_gpu_for_the_default_model(settings: Settings) -> None:
 def _find(settings: Settings) -> Checkpoint:
     if not settings.prepared_dir:
         return find_checkpoint(settings, weights=False)
-    from mistral_serve.checkpoint.volume import copy_or_source
+    from mistral_serve.checkpoint.prepared.volume import copy_or_source
 
     return copy_or_source(settings)
 
 
 def _with_weights(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    from mistral_serve.checkpoint.prepare import prepared_folder
+    from mistral_serve.checkpoint.prepared.write import prepared_folder
 
     folder = prepared_folder(checkpoint, settings) if settings.prepared_dir else fetch_weights(checkpoint, settings)
     return checkpoint if folder == checkpoint.folder else Checkpoint(checkpoint.name, None, folder)

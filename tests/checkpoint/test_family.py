@@ -12,7 +12,7 @@ from transformers.models.ministral3 import modeling_ministral3
 
 from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.config import parse_config
-from mistral_serve.checkpoint.prepare import prepare
+from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.model import rope
 from mistral_serve.quant.nf4 import quantization_config

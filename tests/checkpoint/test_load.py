@@ -13,8 +13,8 @@ from mistral_serve import Settings, SetupError
 from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import find_checkpoint
-from mistral_serve.checkpoint.manifest import likely_folder
-from mistral_serve.checkpoint.prepare import prepare, prepared_folder
+from mistral_serve.checkpoint.prepared.manifest import likely_folder
+from mistral_serve.checkpoint.prepared.write import prepare, prepared_folder
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
 from tests.support.engines import engine_for

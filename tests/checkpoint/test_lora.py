@@ -14,8 +14,8 @@ from mistral_serve.batch.fingerprint import model_fingerprint
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import find_checkpoint, folder_fingerprint
-from mistral_serve.checkpoint.manifest import check_prepared
-from mistral_serve.checkpoint.prepare import prepare, prepared_folder
+from mistral_serve.checkpoint.prepared.manifest import check_prepared
+from mistral_serve.checkpoint.prepared.write import prepare, prepared_folder
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.quant import nf4
 from mistral_serve.schemas.model_files import find_template

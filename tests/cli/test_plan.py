@@ -11,12 +11,12 @@ import torch
 from mistral_serve import LLM, Settings
 from mistral_serve.checkpoint.budget import Budget
 from mistral_serve.checkpoint.capacity import Capacity, config_of
-from mistral_serve.checkpoint.cards import CARDS
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine import start
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.runtime import hardware, host
+from mistral_serve.runtime.cards import CARDS
 from mistral_serve.schemas.paging import BLOCK_SIZE
 from tests.support import cards, engines, family, models
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from mistral_serve.checkpoint import shards
+from mistral_serve.checkpoint.prepared import shards
 from mistral_serve.quant import nf4
 from tests.support.models import CHATML_TEMPLATE
 

@@ -15,11 +15,11 @@ import pytest
 from huggingface_hub import constants
 
 from mistral_serve import LLM, Settings, SetupError
-from mistral_serve.checkpoint import shards
 from mistral_serve.checkpoint.locate import find_checkpoint
-from mistral_serve.checkpoint.manifest import check_prepared
-from mistral_serve.checkpoint.prepare import prepare
-from mistral_serve.checkpoint.prepare import prepared_folder as folder_on_volume
+from mistral_serve.checkpoint.prepared import shards
+from mistral_serve.checkpoint.prepared.manifest import check_prepared
+from mistral_serve.checkpoint.prepared.write import prepare
+from mistral_serve.checkpoint.prepared.write import prepared_folder as folder_on_volume
 from mistral_serve.entrypoints.cli import main
 
 
@@ -225,13 +225,13 @@ def test_a_volume_that_cannot_be_written_does_not_stop_a_start(settings, source,
 STALLING_REPLICA = """
 import sys
 from mistral_serve import Settings
-from mistral_serve.checkpoint import prepare, shards
+from mistral_serve.checkpoint.prepared import shards, write
 from mistral_serve.checkpoint import locate as checkpoint
 
 save = shards.save_file
 shards.save_file = lambda *arguments, **options: (save(*arguments, **options), print(flush=True), sys.stdin.read())
 settings = Settings.model_validate_json(sys.argv[1])
-prepare.prepared_folder(checkpoint.find_checkpoint(settings, weights=False), settings)
+write.prepared_folder(checkpoint.find_checkpoint(settings, weights=False), settings)
 """
 
 

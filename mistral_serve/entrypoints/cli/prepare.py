@@ -26,7 +26,7 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = read_settings(args)
     quiet_libraries()
-    from mistral_serve.checkpoint.prepare import prepare
+    from mistral_serve.checkpoint.prepared.write import prepare
 
     folder = prepare(settings, args.folder)
     size = sum(path.stat().st_size for path in folder.iterdir())

@@ -140,7 +140,7 @@ def _log(checkpoint: Checkpoint, settings: Settings, chat: bool, weights: bool, 
 def _contents(
     checkpoint: Checkpoint, settings: Settings, scratch: Path, chat: bool, weights: bool, entrypoint: bool
 ) -> dict[str, Any]:
-    from mistral_serve.checkpoint.prepare import prepare
+    from mistral_serve.checkpoint.prepared.write import prepare
     from mistral_serve.entrypoints.mlflow.models import ChatModel, TableModel
 
     model = ChatModel if chat else TableModel

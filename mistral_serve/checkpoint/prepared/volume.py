@@ -18,7 +18,7 @@ from mistral_serve.checkpoint.locate import (
     find_checkpoint,
     local_folder,
 )
-from mistral_serve.checkpoint.manifest import (
+from mistral_serve.checkpoint.prepared.manifest import (
     Manifest,
     folder_name,
     folder_revision,
@@ -26,7 +26,7 @@ from mistral_serve.checkpoint.manifest import (
     read_manifest,
     recipe_for,
 )
-from mistral_serve.checkpoint.prepare import dtype_on_volume, volume_of
+from mistral_serve.checkpoint.prepared.write import dtype_on_volume, volume_of
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 

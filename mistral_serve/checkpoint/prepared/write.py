@@ -22,10 +22,17 @@ from mistral_serve.checkpoint.locate import (
     find_checkpoint,
     portable_files,
 )
-from mistral_serve.checkpoint.manifest import Recipe, check_prepared, folder_name, is_whole, recipe_for, write_manifest
-from mistral_serve.checkpoint.shards import plan_shards, write_shards
+from mistral_serve.checkpoint.prepared.manifest import (
+    Recipe,
+    check_prepared,
+    folder_name,
+    is_whole,
+    recipe_for,
+    write_manifest,
+)
+from mistral_serve.checkpoint.prepared.shards import plan_shards, write_shards
+from mistral_serve.checkpoint.prepared.staging import discard, one_writer, staged
 from mistral_serve.checkpoint.source import read_tensors
-from mistral_serve.checkpoint.staging import discard, one_writer, staged
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import nf4
 from mistral_serve.runtime.hardware import choose_device, choose_dtype
