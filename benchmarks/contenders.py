@@ -12,11 +12,12 @@ import torch
 import transformers
 
 from mistral_serve import Settings
-from mistral_serve.checkpoint.config import ModelConfig, parse_config, servable_config
+from mistral_serve.checkpoint.config import parse_config, servable_config
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.engine.start import start_engine
 from mistral_serve.quant import nf4
 from mistral_serve.runtime import hardware
+from mistral_serve.schemas.model_config import ModelConfig
 from tests.support import engines, models
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import tenth
 from mistral_serve.checkpoint.files import StoredTensors
-from mistral_serve.model.weights import name_of
+from mistral_serve.schemas.model_config import name_of
 from tests.support import models
 
 QUANTIZATIONS = ("Q4_0", "Q4_K_M")

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import nf4
 from mistral_serve.runtime import hardware
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
 
 GiB = 1 << 30

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from mistral_serve.checkpoint.budget import Budget
-from mistral_serve.checkpoint.config import ModelConfig, parse_config, servable_config
+from mistral_serve.checkpoint.config import parse_config, servable_config
 from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.runtime import hardware
 from mistral_serve.runtime.cards import CARDS, free_bytes
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 from mistral_serve.settings import DEFAULT_MODEL, Settings
 

@@ -4,33 +4,54 @@ It is read here, and not by transformers, whose import takes longer than all els
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
-from mistral_serve.checkpoint.families import DECODER_TYPES, FAMILIES
 from mistral_serve.errors import SetupError, first_mistake
+from mistral_serve.schemas.model_config import ModelConfig, QueryScale, Yarn
 from mistral_serve.settings import Settings
 
 
-class Yarn(BaseModel, frozen=True):
-    """How RoPE is stretched past the context that the model was first trained on. The names are the config's."""
-
-    factor: float = Field(ge=1)
-    original_max_position_embeddings: PositiveInt
-    beta_fast: PositiveFloat | None = None
-    beta_slow: PositiveFloat | None = None
-    truncate: bool = True
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+@dataclass(frozen=True)
+class Family:
+    decoder: str  # the type of its text decoder, where the config names none
+    vision_modules: tuple[str, ...] = ()
+    ties_from_outside: bool = False  # whether the outer config can tie a head that the text config calls separate
 
 
-class QueryScale(BaseModel, frozen=True):
-    llama_4_scaling_beta: float
-    original_max_position_embeddings: PositiveInt
+@dataclass(frozen=True)
+class DecoderType:
+    # What transformers assumes where a config is silent. Its older releases saved only what differs from these.
+    defaults: dict[str, Any]
+    scales_queries: bool = False
+
+
+# A relative that computes what these do needs only a row here.
+FAMILIES = {
+    "mistral3": Family("mistral", ("vision_tower", "multi_modal_projector")),
+    "idefics3": Family("llama", ("vision_model", "connector"), ties_from_outside=True),
+    "mistral": Family("mistral"),
+    "ministral3": Family("ministral3"),
+    "llama": Family("llama"),
+}
+
+_MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8}
+_MINISTRAL3 = _MISTRAL | {
+    "vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16384,
+        "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1,
+    },
+}  # fmt: skip
+DECODER_TYPES = {
+    "mistral": DecoderType(_MISTRAL | {"max_position_embeddings": 131072, "sliding_window": 4096}),
+    "ministral3": DecoderType(_MINISTRAL3, scales_queries=True),
+    "llama": DecoderType({"intermediate_size": 11008, "max_position_embeddings": 2048}),
+}
 
 
 class _Text(BaseModel):
@@ -84,42 +105,6 @@ class _File(BaseModel):
     quantization_config: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    model_type: str
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary_size: int
-    max_positions: int
-    norm_eps: float
-    rope_theta: float
-    yarn: Yarn | None
-    query_scale: QueryScale | None
-    tied_head: bool
-    stored_in_4_bit: bool
-    fp8_block: tuple[int, int]  # the weights that share a scale, where an FP8 matrix has more than one
-    vision_parameters: int  # near enough for a memory budget; 0 if the model cannot see
-    source: dict[str, Any] = field(repr=False)  # the whole file
-
-    @property
-    def vision_modules(self) -> tuple[str, ...]:
-        return FAMILIES[self.model_type].vision_modules
-
-    @property
-    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
-        """Outputs and inputs of a layer's four matmuls. Projections that read the same input are one matrix."""
-        return {
-            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.width),
-            "out": (self.width, self.heads * self.head_dim),
-            "gate_up": (2 * self.mlp_width, self.width),
-            "down": (self.width, self.mlp_width),
-        }
-
-
 def servable_config(folder: Path, settings: Settings) -> ModelConfig:
     try:
         source = json.loads((folder / "config.json").read_bytes())
@@ -170,6 +155,7 @@ def parse_config(source: Any) -> ModelConfig:
         tied_head=text.tie_word_embeddings or (family.ties_from_outside and file.tie_word_embeddings),
         stored_in_4_bit=quantization.load_in_4bit,
         fp8_block=quantization.weight_block_size or (128, 128),
+        vision_modules=family.vision_modules,
         vision_parameters=_vision_parameters(file.vision_config, text.hidden_size) if family.vision_modules else 0,
         source=source,
     )

@@ -11,8 +11,8 @@ from torch import Tensor
 from mistral_serve.checkpoint.adapter import ADAPTER_WEIGHTS, read_adapter_config
 from mistral_serve.checkpoint.files import StoredTensors, Tensors
 from mistral_serve.errors import SetupError
-from mistral_serve.model.weights import EMBEDDINGS, HEAD, is_quantized, name_of
 from mistral_serve.quant import nf4
+from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, is_quantized, name_of
 
 # What an adapter's tensor is to a weight, by how its key ends. The first that fits counts.
 _PARTS = {

@@ -2,13 +2,13 @@
 
 import logging
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.checkpoint.files import StoredTensors, Tensors
 from mistral_serve.checkpoint.locate import Checkpoint
 from mistral_serve.checkpoint.lora import Merged
 from mistral_serve.checkpoint.prepared.manifest import check_prepared
 from mistral_serve.quant.fp8 import Dequantized
 from mistral_serve.runtime.hardware import choose_device
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 from mistral_serve.checkpoint.budget import Budget, GiB, too_little_memory
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.engine.blocks import BlockPool
 from mistral_serve.engine.lookup import MAX_GUESSES
 from mistral_serve.engine.pictures import Pictures
@@ -25,6 +24,7 @@ from mistral_serve.model.tower import Tower
 from mistral_serve.model.weights import Weights
 from mistral_serve.runtime import hardware
 from mistral_serve.runtime.logs import key_values
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 from mistral_serve.settings import Settings
 

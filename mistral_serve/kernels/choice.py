@@ -2,8 +2,8 @@
 
 import torch
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.kernels import Kernels
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mistral_serve.checkpoint.config import ModelConfig
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.schemas.paging import BLOCK_SIZE
 
 Work = Callable[[], Tensor]

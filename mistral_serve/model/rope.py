@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mistral_serve.checkpoint.config import ModelConfig, Yarn
+from mistral_serve.schemas.model_config import ModelConfig, Yarn
 
 
 class Rope:

@@ -1,37 +1,17 @@
 """From a checkpoint's tensors to the model's weights on the device, one at a time, so that none is held twice."""
 
-import re
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import nf4
 from mistral_serve.quant.nf4 import Matrix4bit
 from mistral_serve.runtime import hardware
+from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, PROJECTIONS, ModelConfig, name_of
 
 Matrix = Matrix4bit | Tensor
-
-EMBEDDINGS, HEAD = "embed_tokens.weight", "lm_head.weight"
-# The projections that are stacked into each of a layer's matrices.
-PROJECTIONS = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
-
-
-def name_of(key: str) -> str:
-    """A key without the wrappers that differ between model types and releases, such as `layers.0.mlp...`."""
-    return re.sub(r"^((model|language_model|text_model)\.)+", "", key)
-
-
-def is_quantized(key: str) -> bool:
-    """Only the text decoder's projections go to 4 bits. The embeddings, the head and the vision tower do not."""
-    return bool(re.fullmatch(r"layers\.\d+\.(self_attn|mlp)\.\w+_proj\.weight", name_of(key)))
 
 
 class Weights:

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from mistral_serve import LLM, Settings
-from mistral_serve.checkpoint.families import FAMILIES
+from mistral_serve.checkpoint.config import FAMILIES
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.quant.nf4 import quantization_config
 from tests.support import pictures

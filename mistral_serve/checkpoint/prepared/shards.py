@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from mistral_serve.checkpoint.files import INDEX, Tensors
-from mistral_serve.model.weights import is_quantized
 from mistral_serve.quant import nf4
+from mistral_serve.schemas.model_config import is_quantized
 
 SHARD_BYTES = 1 << 30  # what is held in memory before it is written
 

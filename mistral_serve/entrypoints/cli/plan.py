@@ -4,10 +4,10 @@ import argparse
 import re
 from typing import TYPE_CHECKING, Any
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.errors import InvalidRequest, SetupError
 from mistral_serve.runtime.cards import CARDS, OTHER_NAMES
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import WEIGHTS, Settings
 
 if TYPE_CHECKING:

@@ -2,11 +2,12 @@
 
 from pathlib import Path, PurePosixPath
 
-from mistral_serve.checkpoint.config import ModelConfig, parse_config, servable_config
+from mistral_serve.checkpoint.config import parse_config, servable_config
 from mistral_serve.checkpoint.locate import HubModel, find_checkpoint, require_weights
 from mistral_serve.entrypoints.inferless.deployment import GPUS, Deployment
 from mistral_serve.errors import SetupError
 from mistral_serve.runtime.cards import CARDS
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import DEFAULT_MODEL
 
 

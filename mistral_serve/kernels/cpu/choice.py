@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.kernels import JOBS, Kernels, Linear
 from mistral_serve.kernels.check import require_close
 from mistral_serve.kernels.cpu import borrowed
@@ -17,6 +16,7 @@ from mistral_serve.kernels.cpu.operations import Operations
 from mistral_serve.kernels.probes import Probes
 from mistral_serve.model.weights import Matrix
 from mistral_serve.runtime import hardware
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from mistral_serve.checkpoint.config import ModelConfig
 from mistral_serve.kernels import JOBS, Kernels, Linear, plain
 from mistral_serve.kernels.gpu.guard import guarded
 from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, Heat, Matmul, Shape, choose_matmuls
@@ -21,6 +20,7 @@ from mistral_serve.kernels.probes import Probes
 from mistral_serve.model.weights import Matrix
 from mistral_serve.quant.nf4 import BLOCK, Matrix4bit
 from mistral_serve.runtime import hardware
+from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
