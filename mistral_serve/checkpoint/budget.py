@@ -56,9 +56,9 @@ class Budget:
 
     def room_for_copies(self, free: int) -> int:
         """Before loading: what expanded copies may take. They never cost the context, or a cache that was asked for."""
-        if not self.settings.expand_weights:
+        if not (self.on_gpu and self.settings.expand_weights):
             return 0
-        tokens = self.settings.kv_cache_tokens or (self.config.max_positions if self.on_gpu else FEWEST_TOKENS)
+        tokens = self.settings.kv_cache_tokens or self.config.max_positions
         return max(self._spare(free - self.weight_bytes) - tokens * self.token_bytes, 0)
 
     def cache_tokens(self, free: int) -> int:

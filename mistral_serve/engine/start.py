@@ -15,7 +15,8 @@ from mistral_serve.engine.scheduler import Scheduler
 from mistral_serve.engine.step import Engine
 from mistral_serve.engine.thread import EngineThread
 from mistral_serve.errors import SetupError
-from mistral_serve.kernels.choice import choose_kernels
+from mistral_serve.kernels.cpu.choice import cpu_kernels
+from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.model.batch import Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.graphs import capture_graphs
@@ -52,7 +53,10 @@ def build_engine(config: ModelConfig, tensors: Mapping[str, torch.Tensor], setti
     dtype, budget = hardware.choose_dtype(settings, device), Budget.on(device, config, settings)
     hardware.adopt(device)
     weights = Weights(config, tensors, device, dtype, quantize=settings.quantization == "nf4")
-    kernels = choose_kernels(config, settings, device, dtype, budget.room_for_copies(hardware.free_memory(device)))
+    if device.type == "cpu":
+        kernels = cpu_kernels(config, settings, dtype)
+    else:
+        kernels = gpu_kernels(config, settings, device, dtype, budget.room_for_copies(hardware.free_memory(device)))
     decoder = Decoder(weights, kernels)
     pictures = None
     if config.vision_modules:

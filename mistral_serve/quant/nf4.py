@@ -9,9 +9,8 @@ bitsandbytes is imported only where it is called: a prepared folder on a CPU nev
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -69,18 +68,6 @@ def _ops() -> Any:
     import bitsandbytes  # noqa: F401, as importing it registers the operators
 
     return torch.ops.bitsandbytes
-
-
-def repacked_for_cpu(matrix: Matrix4bit) -> Callable[[Tensor], Tensor]:
-    """bitsandbytes' fused matmul for CPUs with AVX512-BF16, on a copy in its private layout."""
-    import bitsandbytes as bnb
-
-    values = bnb.functional.get_4bit_type(matrix.quant_type, device="cpu")
-    state = bnb.functional.QuantState(
-        matrix.absmax, torch.Size(matrix.shape), values, matrix.blocksize, matrix.quant_type, torch.bfloat16
-    )
-    packed, state = bnb.functional._convert_weight_packed_for_cpu(matrix.packed, state)
-    return partial(bnb.matmul_4bit, B=packed, quant_state=state)
 
 
 def plainly_expanded(matrix: Matrix4bit) -> Tensor:

@@ -96,7 +96,7 @@ def test_only_the_text_layers_are_quantized_and_the_head_is_the_stored_one(minia
 def test_a_loaded_engine_keeps_no_file_mapped(folder, tmp_path, dtype):
     """A volume may lose the files later, and reading a page of one would then kill the process."""
     prepared = prepare(Settings(model=str(folder), device="cpu"), tmp_path / "prepared")
-    engine = engine_for(prepared, quantization="nf4", dtype=dtype, expand_weights=False)
+    engine = engine_for(prepared, quantization="nf4", dtype=dtype)
     assert engine.runner.decoder.layers
     assert str(prepared) not in Path("/proc/self/maps").read_text()
 

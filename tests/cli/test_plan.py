@@ -14,7 +14,6 @@ from mistral_serve.checkpoint.capacity import Capacity, config_of
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine import start
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.runtime import hardware, host
 from mistral_serve.runtime.cards import CARDS
 from mistral_serve.schemas.paging import BLOCK_SIZE
@@ -59,7 +58,6 @@ def test_the_24b_engine_takes_what_was_planned(card, winner, tmp_path, monkeypat
     monkeypatch.setattr(hardware, "choose_device", lambda settings: META)
     monkeypatch.setattr(hardware, "free_memory", lambda device: size - bytes_on_meta())
     monkeypatch.setattr(Budget, "on_gpu", property(lambda budget: True, lambda budget, given: None), raising=False)
-    monkeypatch.setattr(start, "choose_kernels", gpu_kernels)
 
     with cards.card_on_meta(tmp_path, lambda key: 1.0 if key.endswith(winner) else 2.0):
         engine = start.build_engine(parse_config(source), tensors, settings)

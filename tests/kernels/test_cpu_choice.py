@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from mistral_serve.kernels import JOBS, plain
-from mistral_serve.kernels.cpu import borrowed, build
+from mistral_serve.kernels import JOBS
+from mistral_serve.kernels.cpu import build
 from mistral_serve.model.batch import Span
 from mistral_serve.runtime import hardware
 from tests.support.engines import all_logits, engine_for, generate, random_ids, relative_error
@@ -61,7 +61,7 @@ def test_without_the_kernel_one_line_says_why_and_the_answer_is_the_same(
     engine = engine_for(miniature, **NF4)
     [warning] = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert line in warning
-    assert engine.runner.decoder.kernels.names["matmul"] in ("expanded", "bitsandbytes")
+    assert engine.runner.decoder.kernels.names["matmul"] == "bitsandbytes"
     assert relative_error(all_logits(engine.runner, random_ids(40)), expected) < 0.05
     assert len(generate(engine, [[1, 2000]], 3)[0]) == 3
 
@@ -89,7 +89,6 @@ def test_a_narrow_type_that_is_asked_for_still_gets_our_matmul(miniature, dtype,
 
 def test_with_no_rounding_our_operations_give_the_plain_paths_tokens(miniature, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: False)  # so `auto` is float32
-    monkeypatch.setattr(borrowed, "dense", lambda weight, halve: plain.linear(weight))
     ours, prompts = engine_for(miniature, dtype="auto", tokens_per_step=24), [random_ids(n, n) for n in (1, 15, 70)]
     assert ours.runner.decoder.kernels.attends_in_place
     assert generate(ours, prompts, 20) == generate(engine_for(miniature), prompts, 20)

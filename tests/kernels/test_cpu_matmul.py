@@ -4,11 +4,9 @@ import functools
 import subprocess
 import sys
 
-import bitsandbytes as bnb
 import pytest
 import torch
 
-from mistral_serve.kernels.cpu import borrowed
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
 from mistral_serve.quant import nf4
@@ -98,21 +96,6 @@ def test_a_rows_result_depends_neither_on_its_neighbours_nor_on_the_threads(matm
 def test_every_variant_computes_the_same_integers(matmuls):
     matrix, x = quantized(64, 256), noise(5, 256)
     assert worst_row(matmuls.nf4(matrix)(x), Matmuls(variant("plain")).nf4(matrix)(x)) < 1e-6
-
-
-@pytest.mark.parametrize(("factor", "used"), [(1, True), (1.1, False)])
-def test_bitsandbytes_repacked_kernel_is_used_only_if_it_is_right(monkeypatch, factor, used):
-    """It needs AVX512-BF16, so a stand-in takes its place."""
-    matrix = quantized(64, 64)
-    monkeypatch.setattr(bnb.functional, "_convert_weight_packed_for_cpu", lambda packed, state: (packed, state))
-    monkeypatch.setattr(bnb, "matmul_4bit", lambda x, B, quant_state: factor * matrix.matmul(x))
-    assert (borrowed.repacked(matrix) != matrix.matmul) == used
-
-
-@pytest.mark.skipif(not hardware.cpu_has_bfloat16(), reason="this CPU has no AVX512-BF16")
-def test_bitsandbytes_repacked_kernel_passes_its_check_where_it_can_run():
-    matrix = quantized(64, 64)
-    assert borrowed.repacked(matrix) != matrix.matmul
 
 
 @pytest.mark.skipif(not hardware.cpu_has_bfloat16(), reason="bitsandbytes gives its advice only with AVX512-BF16")

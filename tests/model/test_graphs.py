@@ -26,7 +26,7 @@ def graphs_for(engine, capture):
 )
 def test_replayed_graphs_give_the_eager_answers(build):
     prompts = [random_ids(length, seed=length) for length in (3, 9, 20, 30, 31, 45, 80)]
-    engine, used = engine_for(build(), quantization="nf4", expand_weights=False, prefix_cache=False), set()
+    engine, used = engine_for(build(), quantization="nf4", prefix_cache=False), set()
 
     def capture(step):
         replay, logits = tape_capture(step)

@@ -1,1 +1,1 @@
-"""Kernels for a CPU: ours in C, and other libraries' matmuls to fall back on."""
+"""Kernels for a CPU: C, compiled at the first start, and the Python that calls it."""

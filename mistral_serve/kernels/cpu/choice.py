@@ -1,14 +1,12 @@
-"""The kernels for a CPU: ours in C, if they build and are right, and else those of torch and bitsandbytes."""
+"""The kernels for a CPU: ours in C, if they build and are right, and else their plain twins."""
 
 import logging
-import math
 from typing import Any
 
 import torch
 
-from mistral_serve.kernels import JOBS, Kernels, Linear
+from mistral_serve.kernels import JOBS, Kernels, Linear, plain
 from mistral_serve.kernels.check import require_close
-from mistral_serve.kernels.cpu import borrowed
 from mistral_serve.kernels.cpu.build import NoCompiler
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
@@ -22,40 +20,27 @@ from mistral_serve.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype, room_for_copies: int) -> Kernels:
-    # Our 4-bit matmul rounds its inputs to 8 bits, and FBGEMM its weights to float16. Asked for float32, do neither.
-    exact = settings.dtype == "float32"
-    ours = _checked_matmuls(dtype) if settings.custom_kernels and not exact else None
-    native_bfloat16 = dtype == torch.bfloat16 and hardware.cpu_has_bfloat16()
-    # Ours is made for the head's few rows. With those instructions, oneDNN is faster on an unquantized model's prompts.
-    leave_dense = native_bfloat16 and settings.quantization == "none"
-    copies_fit = config.layers * sum(map(math.prod, config.matrix_shapes.values())) * dtype.itemsize <= room_for_copies
+def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> Kernels:
+    # Our 4-bit matmul rounds its inputs to 8 bits, which whoever asks for float32 does not want.
+    ours = _checked_matmuls(dtype) if settings.custom_kernels and settings.dtype != "float32" else None
+    # Ours is made for the head's few rows. With those instructions, torch is faster on an unquantized model's prompts.
+    leave_dense = dtype == torch.bfloat16 and hardware.cpu_has_bfloat16() and settings.quantization == "none"
 
     def linear(matrix: Matrix) -> Linear:
         if isinstance(matrix, torch.Tensor):
             if ours and ours.takes_dense(matrix) and not leave_dense:
                 return ours.bfloat16(matrix)
-            return borrowed.dense(matrix.to(dtype), halve=not exact)
-        if ours and matrix.is_standard:
-            return ours.nf4(matrix)
-        if native_bfloat16:
-            return borrowed.repacked(matrix)
-        # bitsandbytes would expand the matrix at every call.
-        return borrowed.dense(matrix.expanded(dtype), halve=not exact) if copies_fit else matrix.matmul
+            return plain.linear(matrix.to(dtype))
+        return ours.nf4(matrix) if ours and matrix.is_standard else plain.linear(matrix)
 
-    if settings.quantization == "none":
-        name = "torch"
-    elif ours:
-        name = f"c-{ours.library.variant}"
-    else:
-        name = "expanded" if copies_fit and not native_bfloat16 else "bitsandbytes"
+    name = "torch" if settings.quantization == "none" else f"c-{ours.library.variant}" if ours else "bitsandbytes"
     fused = _checked_operations(ours.library, config) if ours and ours.library.dtype == dtype else {}
     names = {job: "c" if operation in fused else "torch" for operation, job in JOBS.items()}
     return Kernels(linear, **fused, names=names | {"matmul": name})
 
 
 def _checked_matmuls(dtype: torch.dtype) -> Matmuls | None:
-    cost = "so answers are slower and take more memory"
+    cost = "so answers are many times slower"
     try:
         matmuls = Matmuls(Library(dtype))
         matmuls.check()
