@@ -135,11 +135,11 @@ def nf4_logits(miniature):
     return token_ids, expected
 
 
-@pytest.mark.parametrize("expand_weights", [True, False])
+@pytest.mark.parametrize("custom_kernels", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.02), ("auto", 0.05), ("bfloat16", 0.05)])
-def test_nf4_logits_stay_close_to_transformers(miniature, nf4_logits, dtype, tolerance, expand_weights):
+def test_nf4_logits_stay_close_to_transformers(miniature, nf4_logits, dtype, tolerance, custom_kernels):
     token_ids, expected = nf4_logits
-    engine = engine_for(miniature, quantization="nf4", dtype=dtype, expand_weights=expand_weights)
+    engine = engine_for(miniature, quantization="nf4", dtype=dtype, custom_kernels=custom_kernels)
     assert relative_error(all_logits(engine.runner, token_ids), expected) < tolerance
 
 
