@@ -33,19 +33,14 @@ class HubModel:
         token = settings.hf_token.get_secret_value().strip() if settings.hf_token else None
         return cls(name, settings.revision or PINNED_REVISIONS.get(name), token or None)
 
-    def download(self, patterns: list[str], *, cached_only: bool = False) -> Path:
+    def download(self, patterns: list[str]) -> Path:
         """The folder of the hub's cache that then holds these files. Its name is the commit."""
         os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")  # the hub's fast transfer
         from huggingface_hub import snapshot_download
 
         with self.explaining_errors():
             folder = snapshot_download(
-                self.name,
-                revision=self.revision,
-                token=self.token,
-                allow_patterns=patterns,
-                ignore_patterns="*/*",
-                local_files_only=cached_only,
+                self.name, revision=self.revision, token=self.token, allow_patterns=patterns, ignore_patterns="*/*"
             )
         return Path(str(folder))
 

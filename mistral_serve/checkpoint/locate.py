@@ -8,10 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, combined_folder, read_adapter_config
 from mistral_serve.checkpoint.files import sha256_of
-from mistral_serve.checkpoint.hub import DEMO_MODEL as DEMO_MODEL
-from mistral_serve.checkpoint.hub import PINNED_REVISIONS as PINNED_REVISIONS
-from mistral_serve.checkpoint.hub import HubError, published_files
-from mistral_serve.checkpoint.hub import HubModel as HubModel
+from mistral_serve.checkpoint.hub import PINNED_REVISIONS, HubError, HubModel, published_files
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 
@@ -128,15 +125,7 @@ def _asks_for_thinking(system_prompt: Path) -> bool:
 def _locate(model: HubModel) -> Checkpoint:
     if folder := local_folder(model.name):
         return Checkpoint(model.name, None, folder)
-    try:
-        folder = model.download(SMALL_FILES)
-    except HubError as error:
-        # A cache that an earlier release filled has all but the system prompt, and must go on working offline.
-        try:
-            folder = model.download(CONFIG_FILES, cached_only=True)
-        except HubError:
-            raise error from None
-        log.warning("Going on with the cached files, which may lack %s, despite this: %s", SYSTEM_PROMPT, error)
+    folder = model.download(SMALL_FILES)
     return Checkpoint(model.name, folder.name, folder)
 
 

@@ -101,8 +101,14 @@ def test_a_mangled_token_is_named_and_never_shown(token):
     assert "secret" not in str(caught.value)
 
 
-def test_a_cache_with_no_system_prompt_still_works_offline(monkeypatch, caplog):
+def test_a_cache_with_no_system_prompt_is_refused_offline_until_one_start_has_reached_the_hub(monkeypatch):
+    """A model that thinks would answer otherwise without it."""
     HubModel(DEFAULT_MODEL, COMMIT, TOKEN).download(CONFIG_FILES)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert files_of(find_checkpoint(Settings(), weights=False)) == SMALL - {"SYSTEM_PROMPT.txt"}
-    assert "SYSTEM_PROMPT.txt" in caplog.text
+    with pytest.raises(HubError, match="could not be downloaded"):
+        find_checkpoint(Settings(), weights=False)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    find_checkpoint(Settings(hf_token=TOKEN), weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert files_of(find_checkpoint(Settings(), weights=False)) == SMALL

@@ -11,7 +11,7 @@ import yaml
 
 pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13")
 
-from mistral_serve.checkpoint.locate import DEMO_MODEL
+from mistral_serve.checkpoint.hub import DEMO_MODEL
 from mistral_serve.documents.data_urls import data_url
 from schemas.generate import payload
 from tests.inferless.standin import ACCESS_TOKEN

@@ -11,7 +11,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from mistral_serve import LLM, Settings, SetupError, log_mlflow_model
-from mistral_serve.checkpoint.locate import DEMO_MODEL
+from mistral_serve.checkpoint.hub import DEMO_MODEL
 from mistral_serve.entrypoints.cli import build_parser, main
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.log import PACKAGE, pinned_requirements

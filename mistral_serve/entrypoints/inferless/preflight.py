@@ -3,7 +3,8 @@
 from pathlib import Path, PurePosixPath
 
 from mistral_serve.checkpoint.config import parse_config, servable_config
-from mistral_serve.checkpoint.locate import HubModel, find_checkpoint, require_weights
+from mistral_serve.checkpoint.hub import HubModel
+from mistral_serve.checkpoint.locate import find_checkpoint, require_weights
 from mistral_serve.entrypoints.inferless.deployment import GPUS, Deployment
 from mistral_serve.errors import SetupError
 from mistral_serve.runtime.cards import CARDS
