@@ -14,7 +14,7 @@ from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.engine.start import build_engine, start_engine, warm_up
 from mistral_serve.kernels.gpu.choice import triton_matmuls
 from mistral_serve.model.batch import Span
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt, PromptImage
 from tests.support import models
@@ -44,12 +44,13 @@ def device():
 def parts(source, **settings):
     settings = Settings(**{"kv_cache_tokens": 16384} | settings)
     device = hardware.choose_device(settings)
-    return parse_config(source), RandomTensors(source, device, hardware.choose_dtype(settings, device)), settings
+    tensors = RandomTensors(source, device, hardware.choose_dtype(settings, device))
+    return Matrices(parse_config(source), tensors), settings
 
 
 def warm_engine(source, **settings):
-    config, tensors, settings = parts(source, **settings)
-    engine = build_engine(config, tensors, settings)
+    matrices, settings = parts(source, **settings)
+    engine = build_engine(matrices, settings)
     warm_up(settings, engine)
     return engine
 
@@ -85,7 +86,8 @@ def test_float32_answers_as_transformers_does(device, custom_kernels, cuda_graph
 @torch.no_grad()
 def test_no_fast_path_fails_and_nf4_logits_stay_close_to_transformers_in_prefill_and_in_every_graph(device, caplog):
     dtype, token_ids, table = hardware.choose_dtype(Settings(), device), random_ids(300), list(range(1, 20))
-    model = random_model(REAL_WIDTH, device, dtype, nf4.quantization_config(parse_config(SMALL).vision_modules, dtype))
+    quantization = nf4.Nf4().quantization_config(parse_config(SMALL).vision_modules, dtype)
+    model = random_model(REAL_WIDTH, device, dtype, quantization)
     expected = model(torch.tensor([token_ids], device=device)).logits[0]
 
     runner = warm_engine(REAL_WIDTH).runner

@@ -1,4 +1,4 @@
-"""A PEFT adapter's small files: what its config asks for, and how they combine with its base's. `lora` merges it."""
+"""A PEFT adapter's small files: what its config asks for, and how they combine with its base's. `source` merges it."""
 
 import atexit
 import json
@@ -70,13 +70,7 @@ def combined_folder(base: Path, adapter: Path, files: list[Path]) -> Path:
     folder = Path(scratch) / adapter.name
     folder.mkdir()
 
-    # The merged weights are new ones: whatever the base is stored in, they have yet to be quantized.
-    config = read_optional_json(base / "config.json")
-    if _is_4_bit(config.get("quantization_config")):
-        del config["quantization_config"]
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-
-    linked = {path.name: path for path in files}
+    linked = {path.name: path for path in files} | {"config.json": base / "config.json"}
     own_template, base_template = find_template(adapter), find_template(base)
     if template := own_template or base_template:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
@@ -90,7 +84,3 @@ def combined_folder(base: Path, adapter: Path, files: list[Path]) -> Path:
         if not (folder / name).exists():
             (folder / name).symlink_to(path)
     return folder
-
-
-def _is_4_bit(quantization: Any) -> bool:
-    return isinstance(quantization, dict) and bool(quantization.get("load_in_4bit"))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from mistral_serve.errors import SetupError
-from mistral_serve.quant import nf4
+from mistral_serve.quant import held_format
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -34,7 +34,7 @@ class Budget:
     @property
     def weight_bytes(self) -> int:
         config = self.config
-        each = nf4.BYTES_PER_WEIGHT if self.settings.quantization == "nf4" else self.itemsize
+        each = held_format(config, self.settings.quantization).bytes_per_weight(self.itemsize)
         layers = config.layers * sum(map(math.prod, config.matrix_shapes.values())) * each
         tables = (1 if config.tied_head else 2) * config.vocabulary_size * config.width
         return int(layers) + (tables + config.vision_parameters) * self.itemsize

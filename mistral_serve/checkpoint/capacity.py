@@ -8,6 +8,7 @@ from itertools import combinations
 from mistral_serve.checkpoint.budget import Budget
 from mistral_serve.checkpoint.config import parse_config, servable_config
 from mistral_serve.checkpoint.locate import find_checkpoint
+from mistral_serve.quant import held_format
 from mistral_serve.runtime import hardware
 from mistral_serve.runtime.cards import CARDS, free_bytes
 from mistral_serve.schemas.model_config import ModelConfig
@@ -73,7 +74,7 @@ class Capacity:
     def with_most_copies(self) -> "Capacity":
         """The least that a GPU's cache can get. Which matrices are copied is settled by a race at start-up."""
         budget, config = self.budget, self.budget.config
-        if not budget.on_gpu or budget.settings.quantization != "nf4":
+        if not budget.on_gpu or not held_format(config, budget.settings.quantization).is_packed:
             return self
         sizes = [config.layers * math.prod(shape) * budget.itemsize for shape in config.matrix_shapes.values()]
         totals = (sum(chosen) for count in range(len(sizes) + 1) for chosen in combinations(sizes, count))
@@ -83,7 +84,7 @@ class Capacity:
 def config_of(settings: Settings) -> ModelConfig:
     if settings.model == DEFAULT_MODEL and not settings.revision:
         return parse_config(DEFAULT_MODEL_CONFIG)
-    return servable_config(find_checkpoint(settings, weights=False).folder, settings)
+    return servable_config(find_checkpoint(settings, weights=False), settings)
 
 
 def cards_that_fit(cards: Iterable[str], config: ModelConfig, settings: Settings) -> list[str]:

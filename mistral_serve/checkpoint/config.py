@@ -3,15 +3,16 @@
 It is read here, and not by transformers, whose import takes longer than all else that a text answer needs.
 """
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from mistral_serve.checkpoint.locate import Checkpoint
 from mistral_serve.errors import SetupError, first_mistake
+from mistral_serve.quant import FORMATS, held_format, stored_format
 from mistral_serve.schemas.model_config import ModelConfig, QueryScale, Yarn
+from mistral_serve.schemas.model_files import read_optional_json
 from mistral_serve.settings import Settings
 
 
@@ -90,12 +91,6 @@ class _Tower(BaseModel):
     num_hidden_layers: PositiveInt = 24
 
 
-class _Quantization(BaseModel):
-    quant_method: str | None = None
-    load_in_4bit: bool = False
-    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
-
-
 class _File(BaseModel):
     model_type: str | None = None
     text_config: dict[str, Any] | None = None
@@ -105,14 +100,13 @@ class _File(BaseModel):
     quantization_config: dict[str, Any] | None = None
 
 
-def servable_config(folder: Path, settings: Settings) -> ModelConfig:
-    try:
-        source = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"model: its config.json cannot be read: {error}") from None
-    config = parse_config(source)
-    if config.stored_in_4_bit and settings.quantization == "none":
-        raise SetupError("quantization: this model is stored in 4-bit; use nf4, or name the unquantized model")
+def servable_config(checkpoint: Checkpoint, settings: Settings) -> ModelConfig:
+    config = parse_config(read_optional_json(checkpoint.folder / "config.json"))
+    if checkpoint.adapter:  # the merged weights are new ones, whatever their base is stored in
+        return replace(config, is_packed=False)
+    if config.is_packed and settings.quantization == "none":
+        title = held_format(config, settings.quantization).title
+        raise SetupError(f"quantization: this model is stored in {title}; use nf4, or name the unquantized model")
     return config
 
 
@@ -133,10 +127,13 @@ def parse_config(source: Any) -> ModelConfig:
         text = _Text.model_validate(decoder.defaults | given)
         yarn = Yarn.model_validate(text.rope) if text.rope_type == "yarn" else None
         query_scale = QueryScale.model_validate(text.rope) if decoder.scales_queries else None
-        quantization = _Quantization.model_validate(file.quantization_config or {})
+        stored = stored_format(quantization := file.quantization_config or {})
     except ValidationError as error:
         raise SetupError(f"model: its config.json cannot be read: {first_mistake(error)}") from None
-    _refuse_what_would_be_computed_wrongly(file, text, quantization)
+    if stored is None:
+        known = ", ".join(kind.title for kind in FORMATS)
+        raise _unsupported(f"a quantization other than {known} ({quantization.get('quant_method')})")
+    _refuse_what_would_be_computed_wrongly(file, text)
     return ModelConfig(
         model_type=file.model_type,
         layers=text.num_hidden_layers,
@@ -153,17 +150,15 @@ def parse_config(source: Any) -> ModelConfig:
         query_scale=query_scale,
         # transformers saves every Mistral3 as tied on the outside, so only its text config tells.
         tied_head=text.tie_word_embeddings or (family.ties_from_outside and file.tie_word_embeddings),
-        stored_in_4_bit=quantization.load_in_4bit,
-        fp8_block=quantization.weight_block_size or (128, 128),
+        quantization=quantization,
+        is_packed=stored.is_packed,
         vision_modules=family.vision_modules,
         vision_parameters=_vision_parameters(file.vision_config, text.hidden_size) if family.vision_modules else 0,
         source=source,
     )
 
 
-def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text, quantization: _Quantization) -> None:
-    method = quantization.quant_method
-    readable = not file.quantization_config or quantization.load_in_4bit or method == "fp8"
+def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text) -> None:
     unsupported = {
         "sliding-window attention": text.sliding_window,
         f"scaled RoPE ({text.rope_type})": text.rope_type not in ("default", "yarn"),
@@ -171,7 +166,6 @@ def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text, quantizatio
         "biases in its decoder": text.attention_bias or text.mlp_bias,
         f"the activation {text.hidden_act}": text.hidden_act != "silu",
         "image features from an inner layer": file.vision_feature_layer != -1,
-        f"a quantization other than fp8 and bitsandbytes' 4-bit ({method})": not readable,
     }
     for feature, present in unsupported.items():
         if present:

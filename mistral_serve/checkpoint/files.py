@@ -38,36 +38,25 @@ def sha256_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-class Tensors(Mapping[str, "Tensor"]):
-    """Tensors by their keys. The shapes are known at once, and each tensor is read only when it is asked for."""
-
-    shapes: dict[str, list[int]]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
-
-class StoredTensors(Tensors):
+class StoredTensors(Mapping[str, "Tensor"]):
     """Those of a folder's weights or of one file, in their order there. Each is a view of its mapped file."""
 
     def __init__(self, path: Path) -> None:
-        self.shapes = {}
         self._file_of: dict[str, Path] = {}
         for file in weight_files(path) if path.is_dir() else [path]:
             with _opened(file) as tensors:
-                for key in tensors.offset_keys():
-                    self.shapes[key], self._file_of[key] = tensors.get_slice(key).get_shape(), file
+                self._file_of |= dict.fromkeys(tensors.offset_keys(), file)
 
     def __getitem__(self, key: str) -> "Tensor":
         # Opened anew for each tensor, because all that was read stays in memory for as long as the file is mapped.
         with _opened(self._file_of[key]) as tensors:
             return tensors.get_tensor(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of)
+
+    def __len__(self) -> int:
+        return len(self._file_of)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import reading_ahead
 from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, find_checkpoint
 from mistral_serve.checkpoint.prepared.manifest import check_prepared, likely_folder
@@ -21,7 +20,8 @@ def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> t
     """The model's name, what `read_chat_format` makes of its folder and name, and its engine."""
     with reading_ahead(likely_folder(settings)):
         # These import torch.
-        from mistral_serve.checkpoint.source import read_tensors
+        from mistral_serve.checkpoint.config import servable_config
+        from mistral_serve.checkpoint.source import read_matrices
         from mistral_serve.engine.start import require_room, start_engine
 
         _require_gpu_for_the_default_model(settings)
@@ -30,12 +30,10 @@ def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> t
         if checkpoint.revision is None:  # a folder, so its weights are there already
             check_prepared(checkpoint.folder)
         chat = read_chat_format(checkpoint.folder, checkpoint.name)
-        require_room(servable_config(checkpoint.folder, settings), settings)
+        require_room(servable_config(checkpoint, settings), settings)
 
         checkpoint = _with_weights(checkpoint, settings)
-        # A prepared folder has a config of its own, which says that it is in 4-bit.
-        config = servable_config(checkpoint.folder, settings)
-        return checkpoint.name, chat, start_engine(config, read_tensors(checkpoint, config, settings), settings)
+        return checkpoint.name, chat, start_engine(read_matrices(checkpoint, settings), settings)
 
 
 def _require_gpu_for_the_default_model(settings: Settings) -> None:

@@ -1,7 +1,6 @@
 """Put an engine together: choose its kernels, load its weights, give the cache what is left, and prove it."""
 
 import logging
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -23,6 +22,7 @@ from mistral_serve.model.graphs import capture_graphs
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.tower import Tower
 from mistral_serve.model.weights import Weights
+from mistral_serve.quant import Matrices, held_format
 from mistral_serve.runtime import hardware
 from mistral_serve.runtime.logs import key_values
 from mistral_serve.schemas.model_config import ModelConfig
@@ -39,20 +39,20 @@ def require_room(config: ModelConfig, settings: Settings) -> None:
     Budget.on(device, config, settings).require_room(hardware.free_memory(device))
 
 
-def start_engine(config: ModelConfig, tensors: Mapping[str, torch.Tensor], settings: Settings) -> EngineThread:
+def start_engine(matrices: Matrices, settings: Settings) -> EngineThread:
     try:
-        thread = EngineThread(build_engine(config, tensors, settings), partial(warm_up, settings))
+        thread = EngineThread(build_engine(matrices, settings), partial(warm_up, settings))
     except torch.OutOfMemoryError:
         raise too_little_memory("the GPU ran out while the model was loading") from None
-    _log_start(thread, config, settings)
+    _log_start(thread, matrices.config, settings)
     return thread
 
 
-def build_engine(config: ModelConfig, tensors: Mapping[str, torch.Tensor], settings: Settings) -> Engine:
-    device = hardware.choose_device(settings)
+def build_engine(matrices: Matrices, settings: Settings) -> Engine:
+    config, device = matrices.config, hardware.choose_device(settings)
     dtype, budget = hardware.choose_dtype(settings, device), Budget.on(device, config, settings)
     hardware.adopt(device)
-    weights = Weights(config, tensors, device, dtype, quantize=settings.quantization == "nf4")
+    weights = Weights(matrices, device, dtype, settings.quantization)
     if device.type == "cpu":
         kernels = cpu_kernels(config, settings, dtype)
     else:
@@ -108,7 +108,7 @@ def _log_start(thread: EngineThread, config: ModelConfig, settings: Settings) ->
     fields = {
         "device": f"{device} ({hardware.card(device).name})" if device.type == "cuda" else str(device),
         "dtype": str(hardware.choose_dtype(settings, device)).removeprefix("torch."),
-        "quantization": settings.quantization,
+        "quantization": held_format(config, settings.quantization).name,
         "weights_gib": round(Budget.on(device, config, settings).weight_bytes / GiB, 2),
         "cache_tokens": stats.blocks_total * BLOCK_SIZE,
         "context": thread.context_length,

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from torch import Tensor
 
 from mistral_serve.kernels import plain
-from mistral_serve.kernels.plain import Linear
-from mistral_serve.model.weights import Matrix
+from mistral_serve.quant import Matrix
 
-__all__ = ["JOBS", "Kernels", "Linear"]
+Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
 # By an operation's name in `Kernels`, its name in the log and the metrics.
 JOBS = {"add_norm": "norm", "rope_and_store": "rope", "swiglu": "swiglu", "decode_attention": "attention"}
@@ -19,7 +19,7 @@ JOBS = {"add_norm": "norm", "rope_and_store": "rope", "swiglu": "swiglu", "decod
 class Kernels:
     """What does each job of the decoder. `plain` says what the jobs are."""
 
-    linear: Callable[[Matrix], Linear] = plain.linear
+    linear: Callable[[Matrix], Linear] = attrgetter("matmul")
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor] = plain.rope_and_store
     swiglu: Callable[[Tensor], Tensor] = plain.swiglu

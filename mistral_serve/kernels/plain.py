@@ -3,20 +3,9 @@
 A layer's cache is [blocks, BLOCK_SIZE, 2 * kv_heads, dim]: each token's keys, then its values.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from mistral_serve.model.weights import Matrix
-
-Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
-
-
-def linear(matrix: Matrix) -> Linear:
-    return partial(F.linear, weight=matrix) if isinstance(matrix, Tensor) else matrix.matmul
 
 
 def add_norm(stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

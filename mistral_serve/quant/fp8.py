@@ -1,36 +1,53 @@
-"""A checkpoint in FP8, read as if it were not. An A100 has no FP8 arithmetic, so it runs in NF4 or in 16 bits."""
+"""FP8, which is expanded as it is read. An A100 has no FP8 arithmetic, so it runs in NF4 or in 16 bits."""
 
 import math
+from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
-from mistral_serve.checkpoint.files import Tensors
-from mistral_serve.errors import SetupError
+from mistral_serve.quant.base import Matrix, Tensors, WeightFormat
+from mistral_serve.quant.unquantized import Dense
 
 # After a weight's key, in transformers' spelling and in vLLM's. The weight is multiplied by either.
 SCALES = ("_scale_inv", "_scale")
 
 
-class Dequantized(Tensors):
-    def __init__(self, stored: Tensors, block: tuple[int, int], device: torch.device) -> None:
-        # The scales for rounding activations and the cache to FP8, which we never do, end alike and are left out too.
-        self.shapes = {key: shape for key, shape in stored.shapes.items() if not key.endswith(SCALES)}
-        self._stored, self._block, self._device = stored, block, device
+@dataclass
+class Matrix8bit(Matrix):
+    values: Tensor
+    scales: Tensor  # one for each block, or one in all
+    block: tuple[int, int]
 
-    def __getitem__(self, key: str) -> Tensor:
-        weight = self._stored[key]
-        if not (weight.is_floating_point() and weight.itemsize == 1):
-            return weight
-        scale_key = next((key + ending for ending in SCALES if key + ending in self._stored), None)
-        if scale_key is None:
-            raise SetupError(f"model: its FP8 weight {key} has no scale, {key}{SCALES[0]}; download it again")
-        weight, scales = weight.to(self._device).float(), self._stored[scale_key].to(self._device).float()
+    def __post_init__(self) -> None:
+        self.shape = tuple(self.values.shape)
+        blocks = [math.ceil(size / side) for size, side in zip(self.shape, self.block, strict=False)]
+        if self.scales.numel() > 1 and list(self.scales.shape) != blocks:
+            raise ValueError(f"its scales do not fit its config's weight_block_size, {self.block}")
+
+    def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
+        weight, scales, (height, width) = self.values.float(), self.scales.float(), self.block
         if scales.numel() == 1:
-            return weight.mul_(scales)
-        if list(scales.shape) != [math.ceil(size / side) for size, side in zip(weight.shape, self._block, strict=True)]:
-            raise SetupError(f"model: the scales of {key} do not fit its config's weight_block_size, {self._block}")
-        height, width = self._block
+            return weight.mul_(scales).to(dtype=dtype)
         for rows, row_scales in zip(weight.split(height), scales, strict=True):
             rows.mul_(row_scales.repeat_interleave(width)[: weight.shape[1]])
-        return weight
+        return weight.to(dtype=dtype)
+
+
+class Fp8(WeightFormat):
+    name, title, named_by = "fp8", "fp8", ("quant_method", "fp8")
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+
+    def owns(self, key: str, tensors: Tensors) -> bool:
+        # The scales for rounding activations and the cache to FP8, which we never do, end alike and are left out too.
+        return key.endswith(SCALES) or any(key + ending in tensors for ending in SCALES)
+
+    def weight_key(self, key: str) -> str | None:
+        return None if key.endswith(SCALES) else key
+
+    def read(self, key: str, tensors: Tensors) -> Matrix:
+        values, scales = tensors[key], next(tensors[key + ending] for ending in SCALES if key + ending in tensors)
+        if values.itemsize > 1:  # a weight that was expanded, and saved beside its scale
+            return Dense(values)
+        return Matrix8bit(values, scales, self.weight_block_size or (128, 128))

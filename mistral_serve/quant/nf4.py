@@ -1,4 +1,4 @@
-"""The 4-bit weight format: its size, its form in memory and its form on disk. bitsandbytes defines and writes it.
+"""NF4: its size, its form in memory and its form on disk. bitsandbytes defines and writes it.
 
 A matrix is cut, row by row, into blocks of 64 weights. Each block has one scale, its largest magnitude, and each weight
 a 4-bit index into `VALUES`. A byte holds two neighbours, the first in its high half.
@@ -9,12 +9,13 @@ bitsandbytes is imported only where it is called: a prepared folder on a CPU nev
 import json
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mistral_serve.quant.base import Matrix, Quantizer, Tensors
 
 BLOCK = 64
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
@@ -26,19 +27,20 @@ VALUES = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 _VALUES_AT_ONCE = 1 << 20  # bitsandbytes takes 20 bytes a value on a CPU, which for a whole matrix is 3 GB
-_STATE = "quant_state.bitsandbytes__"
+_STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")  # after a key: its description, in JSON
 
 # When it is imported, bitsandbytes advises installing the package `kernels`, for a matmul that ours replaces.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "kernels-community" not in str(record.msg))
 
 
-@dataclass(frozen=True)
-class Matrix4bit:
+@dataclass
+class Matrix4bit(Matrix):
     packed: Tensor  # uint8 [outputs * inputs / 2, 1]
     absmax: Tensor  # float32, the scale of each block
-    shape: tuple[int, int]  # outputs, inputs
+    shape: tuple[int, ...]  # outputs, inputs
     blocksize: int = BLOCK  # folders that others quantized may have another, or the type fp4
     quant_type: str = "nf4"
+    library = "bitsandbytes"
 
     def __post_init__(self) -> None:
         # Kernels get raw pointers, and would read past a short tensor or from the wrong device.
@@ -49,19 +51,90 @@ class Matrix4bit:
             raise ValueError("the scales of 4-bit weights must be float32, on the same device")
 
     @property
-    def is_standard(self) -> bool:
-        """Whether it is what our own kernels read: NF4, with rows of whole blocks of 64."""
-        return (self.quant_type, self.blocksize, self.shape[1] % BLOCK) == ("nf4", BLOCK, 0)
+    def layout(self) -> str | None:
+        """Our kernels read NF4 with rows of whole blocks of 64."""
+        return "nf4" if (self.quant_type, self.blocksize, self.shape[1] % BLOCK) == ("nf4", BLOCK, 0) else None
 
-    def matmul(self, x: Tensor) -> Tensor:
-        """bitsandbytes' own `x @ self.T`."""
-        return _ops().gemm_4bit(x, self.packed, self.shape, self.absmax, self.blocksize, self.quant_type)
-
-    def expanded(self, dtype: torch.dtype) -> Tensor:
+    def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or torch.float32
         return _ops().dequantize_4bit(self.packed, self.absmax, self.blocksize, self.quant_type, self.shape, dtype)
 
-    def copied_to(self, device: torch.device) -> "Matrix4bit":
-        return replace(self, packed=self.packed.to(device, copy=True), absmax=self.absmax.to(device, copy=True))
+    def matmul(self, x: Tensor) -> Tensor:
+        return _ops().gemm_4bit(x, self.packed, self.shape, self.absmax, self.blocksize, self.quant_type)
+
+
+class Nf4(Quantizer):
+    name, title, is_packed = "nf4", "4-bit by bitsandbytes", True
+    named_by = ("load_in_4bit", True)
+
+    def owns(self, key: str, tensors: Tensors) -> bool:
+        return ".weight." in key or any(key + state in tensors for state in _STATES)
+
+    def weight_key(self, key: str) -> str | None:
+        return None if ".weight." in key else key
+
+    def read(self, key: str, tensors: Tensors) -> Matrix:
+        state = json.loads(bytes(next(tensors[key + name] for name in _STATES if key + name in tensors).tolist()))
+        absmax = tensors[f"{key}.absmax"]
+        if "nested_offset" in state:  # double quantization gives each matrix its own offset, which stacking cannot keep
+            scales = tensors[f"{key}.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(absmax)]
+            absmax = tensors[f"{key}.nested_quant_map"][absmax.int()] * scales + state["nested_offset"]
+        packed = tensors[key].view(torch.uint8).view(-1, 1)
+        return Matrix4bit(packed, absmax.float(), tuple(state["shape"]), state["blocksize"], state["quant_type"])
+
+    def stack(self, parts: list[Any]) -> Matrix | None:
+        """If each part is whole blocks, every value stays bit for bit the same."""
+        if not all(isinstance(part, Matrix4bit) for part in parts):  # some published folders are quantized in part
+            return None
+        packed, absmax = torch.cat([part.packed for part in parts]), torch.cat([part.absmax for part in parts])
+        shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
+        return replace(parts[0], packed=packed, absmax=absmax, shape=shape)
+
+    def bytes_per_weight(self, itemsize: int) -> float:
+        return BYTES_PER_WEIGHT
+
+    def quantize(self, values: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix4bit:
+        """Round to `dtype` and then to 4 bits, as transformers does. The result is on `device`.
+
+        Each block is quantized by itself, so pieces of whole blocks give the same bytes as the matrix at once.
+        """
+        from bitsandbytes.functional import quantize_4bit
+
+        packed = torch.empty(math.ceil(values.numel() / 2), 1, dtype=torch.uint8, device=device)
+        absmax = torch.empty(math.ceil(values.numel() / BLOCK), dtype=torch.float32, device=device)
+        step = _VALUES_AT_ONCE if device.type == "cpu" else 64 * _VALUES_AT_ONCE
+        pieces = zip(values.flatten().split(step), packed.split(step // 2), absmax.split(step // BLOCK), strict=True)
+        for piece, packed_piece, absmax_piece in pieces:
+            codes, state = quantize_4bit(piece.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
+            packed_piece.copy_(codes)
+            absmax_piece.copy_(state.absmax)
+        return Matrix4bit(packed, absmax, (values.shape[0], values.shape[1]))
+
+    def protect_change(self, before: Matrix, after: Tensor, seed: int) -> None:
+        # Such weights lay on NF4's grid, and an adapter moves them by far less than a step of it. Rounding to the
+        # nearest value would put each one back, and so serve the base model.
+        if isinstance(before, Matrix4bit):
+            round_at_random(after, torch.Generator(after.device).manual_seed(seed))
+
+    def to_stored(self, key: str, matrix: Matrix4bit, dtype: torch.dtype) -> dict[str, Tensor]:
+        from bitsandbytes.functional import QuantState
+
+        values = torch.tensor(VALUES, dtype=torch.float32)
+        state = QuantState(matrix.absmax.cpu(), torch.Size(matrix.shape), values, BLOCK, "nf4", dtype)
+        companions = {f"{key}.{name}": part for name, part in state.as_dict(packed=True).items()}
+        return {key: matrix.packed.cpu()} | companions
+
+    def quantization_config(self, vision_modules: tuple[str, ...], dtype: torch.dtype) -> Any:
+        """Without `model.` before their names, transformers would quantize those modules."""
+        from transformers import BitsAndBytesConfig
+
+        # No double quantization: it saves 1 GB of 16, and stacked matrices would need their scales expanded anyway.
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=[*(f"model.{name}" for name in vision_modules), "lm_head"],
+        )
 
 
 def _ops() -> Any:
@@ -71,36 +144,18 @@ def _ops() -> Any:
 
 
 def plainly_expanded(matrix: Matrix4bit) -> Tensor:
-    """The float32 values of a standard matrix, by the format's definition. Slow, and the measure of every kernel."""
+    """A matrix in our kernels' layout, in float32 by the format's definition. Slow, and the measure of every kernel."""
     codes = torch.cat([matrix.packed >> 4, matrix.packed & 15], dim=1).view(-1, BLOCK).int()
     values = torch.tensor(VALUES, dtype=torch.float32, device=codes.device)
     return (values[codes] * matrix.absmax[:, None]).view(matrix.shape)
 
 
-def random_matrix(shape: tuple[int, int], generator: torch.Generator) -> Matrix4bit:
+def random_matrix(shape: tuple[int, ...], generator: torch.Generator) -> Matrix4bit:
     """For checking and timing kernels. Its outputs have about the size of its inputs."""
     weights, device = math.prod(shape), generator.device
     packed = torch.randint(256, (weights // 2, 1), dtype=torch.uint8, generator=generator, device=device)
     absmax = (1 + 2 * torch.rand(weights // BLOCK, generator=generator, device=device)) / math.sqrt(shape[1])
     return Matrix4bit(packed, absmax, shape)
-
-
-def quantize(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix4bit:
-    """Round to `dtype` and then to 4 bits, as transformers does. The result is on `device`.
-
-    Each block is quantized by itself, so pieces of whole blocks give the same bytes as the matrix at once.
-    """
-    from bitsandbytes.functional import quantize_4bit
-
-    packed = torch.empty(math.ceil(matrix.numel() / 2), 1, dtype=torch.uint8, device=device)
-    absmax = torch.empty(math.ceil(matrix.numel() / BLOCK), dtype=torch.float32, device=device)
-    step = _VALUES_AT_ONCE if device.type == "cpu" else 64 * _VALUES_AT_ONCE
-    pieces = zip(matrix.flatten().split(step), packed.split(step // 2), absmax.split(step // BLOCK), strict=True)
-    for values, packed_piece, absmax_piece in pieces:
-        codes, state = quantize_4bit(values.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
-        packed_piece.copy_(codes)
-        absmax_piece.copy_(state.absmax)
-    return Matrix4bit(packed, absmax, (matrix.shape[0], matrix.shape[1]))
 
 
 def round_at_random(matrix: Tensor, generator: torch.Generator) -> None:
@@ -113,56 +168,3 @@ def round_at_random(matrix: Tensor, generator: torch.Generator) -> None:
         low, high = values[above - 1], values[above]
         chance = torch.rand(blocks.shape, generator=generator, device=matrix.device)
         blocks.copy_(torch.where(chance < (scaled - low) / (high - low), high, low) * absmax)
-
-
-def stack(parts: list[Matrix4bit]) -> Matrix4bit:
-    """One matrix with the rows of all. If each part is whole blocks, every value stays bit for bit the same."""
-    packed, absmax = torch.cat([part.packed for part in parts]), torch.cat([part.absmax for part in parts])
-    shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
-    return replace(parts[0], packed=packed, absmax=absmax, shape=shape)
-
-
-def is_companion(key: str) -> bool:
-    """Whether a checkpoint's key holds the scales or the description of the 4-bit matrix under a shorter key."""
-    return ".weight." in key
-
-
-def to_stored(key: str, matrix: Matrix4bit, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The tensors that transformers would save for this matrix."""
-    from bitsandbytes.functional import QuantState
-
-    values = torch.tensor(VALUES, dtype=torch.float32)
-    state = QuantState(matrix.absmax.cpu(), torch.Size(matrix.shape), values, BLOCK, "nf4", dtype)
-    return {key: matrix.packed.cpu()} | {f"{key}.{name}": part for name, part in state.as_dict(packed=True).items()}
-
-
-def stored_state(key: str, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-    """How bitsandbytes describes the 4-bit matrix under this key, or None if what is stored there is not one."""
-    states = [name for name in (f"{key}.{_STATE}nf4", f"{key}.{_STATE}fp4") if name in tensors]
-    return json.loads(bytes(tensors[states[0]].tolist())) if states else None
-
-
-def from_stored(key: str, tensors: Mapping[str, Tensor]) -> Matrix4bit | None:
-    """The 4-bit matrix under this key, or None if what is stored there is not one."""
-    state = stored_state(key, tensors)
-    if state is None:
-        return None
-    absmax = tensors[f"{key}.absmax"]
-    if "nested_offset" in state:  # double quantization gives each matrix its own offset, so it is undone for stacking
-        scales = tensors[f"{key}.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(absmax)]
-        absmax = tensors[f"{key}.nested_quant_map"][absmax.int()] * scales + state["nested_offset"]
-    packed = tensors[key].view(torch.uint8).view(-1, 1)
-    return Matrix4bit(packed, absmax.float(), tuple(state["shape"]), state["blocksize"], state["quant_type"])
-
-
-def quantization_config(vision_modules: tuple[str, ...], dtype: torch.dtype) -> Any:
-    """How transformers is told this format. Without `model.` before their names, it would quantize those modules."""
-    from transformers import BitsAndBytesConfig
-
-    # No double quantization: it saves 1 GB of 16, and stacked matrices would need their scales expanded anyway.
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=[*(f"model.{name}" for name in vision_modules), "lm_head"],
-    )

@@ -50,14 +50,14 @@ class ModelConfig:
     yarn: Yarn | None
     query_scale: QueryScale | None
     tied_head: bool
-    stored_in_4_bit: bool
-    fp8_block: tuple[int, int]  # the weights that share a scale, where an FP8 matrix has more than one
+    quantization: dict[str, Any]  # how the weights are stored, in the file's words, which quant/ reads
+    is_packed: bool  # whether they are served just so, and never rounded again
     vision_modules: tuple[str, ...]  # the tower, and the projector into the decoder's width
     vision_parameters: int  # near enough for a memory budget; 0 if the model cannot see
     source: dict[str, Any] = field(repr=False)  # the whole file
 
     @property
-    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
+    def matrix_shapes(self) -> dict[str, tuple[int, ...]]:
         """Outputs and inputs of a layer's four matmuls. Projections that read the same input are one matrix."""
         return {
             "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.width),

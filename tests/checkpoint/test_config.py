@@ -7,6 +7,7 @@ import transformers
 
 from mistral_serve import Settings, SetupError
 from mistral_serve.checkpoint.config import parse_config, servable_config
+from mistral_serve.checkpoint.locate import Checkpoint
 from tests.support import models
 
 
@@ -30,7 +31,7 @@ def config_with(text=(), **changes):
 def test_what_a_config_leaves_out_is_what_transformers_assumes(tmp_path, source):
     (tmp_path / "config.json").write_text(json.dumps(source))
     ours, text = (
-        servable_config(tmp_path, Settings()),
+        servable_config(Checkpoint("model", None, tmp_path), Settings()),
         transformers.AutoConfig.from_pretrained(tmp_path).get_text_config(),
     )
     names = {
@@ -68,6 +69,6 @@ def test_what_the_decoder_cannot_compute_is_refused_by_name(source, cause):
 
 def test_a_model_that_is_stored_in_4_bits_cannot_be_had_in_16(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config_with(quantization_config={"load_in_4bit": True})))
-    assert servable_config(tmp_path, Settings()).stored_in_4_bit
+    assert servable_config(Checkpoint("model", None, tmp_path), Settings()).is_packed
     with pytest.raises(SetupError, match="stored in 4-bit"):
-        servable_config(tmp_path, Settings(quantization="none"))
+        servable_config(Checkpoint("model", None, tmp_path), Settings(quantization="none"))

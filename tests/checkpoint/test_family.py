@@ -15,7 +15,7 @@ from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.model import rope
-from mistral_serve.quant.nf4 import quantization_config
+from mistral_serve.quant.nf4 import Nf4
 from tests.checkpoint.oracle import LONG_TEXT, PICTURE, TEXT, ours, theirs
 from tests.support import family, models, pictures
 from tests.support.engines import all_logits, engine_for, random_ids, relative_error
@@ -155,7 +155,7 @@ def test_fp8_is_prepared_as_transformers_would_expand_and_quantize_it(tmp_path):
     torch.testing.assert_close(family.reference(whole).state_dict(), family.reference(source).state_dict(), **exactly)
 
     packed = prepare(Settings(**settings), tmp_path / "packed")
-    quantization = quantization_config(("vision_tower", "multi_modal_projector"), torch.float32)
+    quantization = Nf4().quantization_config(("vision_tower", "multi_modal_projector"), torch.float32)
     fresh = family.reference(whole, quantization_config=quantization, device_map="cpu")
     torch.testing.assert_close(family.reference(packed, device_map="cpu").state_dict(), fresh.state_dict(), **exactly)
     assert ours(packed, [TEXT, PICTURE], quantization="nf4") == ours(source, [TEXT, PICTURE], quantization="nf4")

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mistral_serve import Settings, SetupError
-from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import StoredTensors
-from mistral_serve.checkpoint.locate import find_checkpoint
+from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint
 from mistral_serve.checkpoint.prepared.manifest import likely_folder
 from mistral_serve.checkpoint.prepared.write import prepare, prepared_folder
+from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
 from tests.support.engines import engine_for
@@ -28,7 +28,7 @@ def folder(miniature, tmp_path):
 
 
 def weights_of(folder):
-    return Weights(servable_config(folder, Settings()), StoredTensors(folder), CPU, torch.float32, quantize=True)
+    return Weights(read_matrices(Checkpoint("model", None, folder), Settings()), CPU, torch.float32, "nf4")
 
 
 def remove(folder, part):
@@ -72,7 +72,7 @@ def test_the_format_is_bitsandbytes():
     assert tuple(bnb.functional.get_4bit_type("nf4", device="cpu").tolist()) == nf4.VALUES
     values = torch.randn(24, 192, generator=torch.Generator().manual_seed(0))
     expected = bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(values, blocksize=64, quant_type="nf4"))
-    stacked = nf4.stack([nf4.quantize(part, torch.float32, CPU) for part in values.split(10)])
+    stacked = nf4.Nf4().stack([nf4.Nf4().quantize(part, torch.float32, CPU) for part in values.split(10)])
     assert torch.equal(nf4.plainly_expanded(stacked), expected)
     assert stacked.packed.nbytes + stacked.absmax.nbytes == values.numel() * nf4.BYTES_PER_WEIGHT
 
@@ -87,7 +87,7 @@ def test_short_or_misplaced_scales_never_reach_a_kernel():
 def test_only_the_text_layers_are_quantized_and_the_head_is_the_stored_one(miniature):
     weights, stored = weights_of(miniature), StoredTensors(miniature)
     assert isinstance(weights.layer_matrix(1, "down"), nf4.Matrix4bit)
-    assert torch.equal(weights.embeddings_and_head()[1], stored["language_model.lm_head.weight"])
+    assert torch.equal(weights.embeddings_and_head()[1].expanded(), stored["language_model.lm_head.weight"])
     for name, tensor in weights.vision_module("vision_tower").items():
         assert torch.equal(tensor, stored[f"vision_tower.{name}"].float())
 

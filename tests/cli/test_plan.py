@@ -14,6 +14,7 @@ from mistral_serve.checkpoint.capacity import Capacity, config_of
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.engine import start
 from mistral_serve.entrypoints.cli import main
+from mistral_serve.quant import Matrices
 from mistral_serve.runtime import hardware, host
 from mistral_serve.runtime.cards import CARDS
 from mistral_serve.schemas.paging import BLOCK_SIZE
@@ -60,7 +61,7 @@ def test_the_24b_engine_takes_what_was_planned(card, winner, tmp_path, monkeypat
     monkeypatch.setattr(Budget, "on_gpu", property(lambda budget: True, lambda budget, given: None), raising=False)
 
     with cards.card_on_meta(tmp_path, lambda key: 1.0 if key.endswith(winner) else 2.0):
-        engine = start.build_engine(parse_config(source), tensors, settings)
+        engine = start.build_engine(Matrices(parse_config(source), tensors), settings)
 
     cache = sum(layer.nbytes for layer in engine.runner.cache)
     weights = planned.free - hardware.free_memory(META) - cache

@@ -24,7 +24,7 @@ from mistral_serve.model.batch import POSITION, TABLE, Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrices, nf4
 from tests.support import cards, family, models
 from tests.support.engines import RandomTensors, relative_error
 
@@ -133,7 +133,7 @@ def check_decoder(home):
     text = family.LAYOUTS["short-ministral"][0] | {"vocab_size": 64, "num_key_value_heads": 1, "num_hidden_layers": 1}
     text["rope_parameters"] = text["rope_parameters"] | {"original_max_position_embeddings": 4}
     source, cpu, dtype = models.mistral3_config(text, models.SMALL_VISION), torch.device("cpu"), torch.float16
-    weights = Weights(parse_config(source), RandomTensors(source, cpu, dtype), cpu, dtype, quantize=True)
+    weights = Weights(Matrices(parse_config(source), RandomTensors(source, cpu, dtype)), cpu, dtype, "nf4")
     with cards.card(home, cards.triton_wins):
         kernels = gpu_kernels(weights.config, Settings(), cpu, dtype, room_for_copies=0)
     assert set(kernels.names.values()) == {"triton"}, kernels.names

@@ -10,6 +10,7 @@ import torch
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
 from mistral_serve.quant import nf4
+from mistral_serve.quant.unquantized import Dense
 from mistral_serve.runtime import hardware
 from tests.kernels.variants import TARGETS, noise, variant, worst_row
 
@@ -22,7 +23,7 @@ def matmuls(request):
 
 
 def quantized(outputs, inputs):
-    return nf4.quantize(noise(outputs, inputs), torch.bfloat16, CPU)
+    return nf4.Nf4().quantize(noise(outputs, inputs), torch.bfloat16, CPU)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 64), (3, 33, 192), (64, 130, 576), (131, 200, 128)])
@@ -67,7 +68,7 @@ def test_zeros_stay_zero_and_a_nan_is_not_hidden(matmuls):
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 3, 32), (7, 101, 576), (8, 64, 64)])
 def test_the_head_is_computed_in_float32(matmuls, rows, outputs, inputs):
     matrix, x = noise(outputs, inputs).bfloat16(), noise(rows, inputs)
-    assert worst_row(matmuls.bfloat16(matrix)(x), x @ matrix.float().T) < 1e-5
+    assert worst_row(matmuls.bfloat16(Dense(matrix))(x), x @ matrix.float().T) < 1e-5
 
 
 def test_in_bfloat16_only_the_results_are_rounded():
@@ -75,7 +76,7 @@ def test_in_bfloat16_only_the_results_are_rounded():
     narrow, wide = Matmuls(Library(torch.bfloat16)), Matmuls(variant("plain"))
     x, matrix, head = noise(7, 192).bfloat16(), quantized(70, 192), noise(101, 192).bfloat16()
     torch.testing.assert_close(narrow.nf4(matrix)(x), wide.nf4(matrix)(x.float()).bfloat16())
-    torch.testing.assert_close(narrow.bfloat16(head)(x), (x.float() @ head.float().T).bfloat16())
+    torch.testing.assert_close(narrow.bfloat16(Dense(head))(x), (x.float() @ head.float().T).bfloat16())
 
 
 def test_an_input_of_another_width_is_refused(matmuls):
@@ -86,7 +87,7 @@ def test_an_input_of_another_width_is_refused(matmuls):
 def test_a_rows_result_depends_neither_on_its_neighbours_nor_on_the_threads(matmuls, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     x = noise(70, 256)
-    for linear in (matmuls.nf4(quantized(300, 256)), matmuls.bfloat16(noise(300, 256).bfloat16())):
+    for linear in (matmuls.nf4(quantized(300, 256)), matmuls.bfloat16(Dense(noise(300, 256).bfloat16()))):
         torch.set_num_threads(3)
         together = linear(x)
         torch.set_num_threads(1)

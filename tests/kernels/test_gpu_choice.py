@@ -15,7 +15,7 @@ from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from tests.support import cards, models
 from tests.support.engines import RandomTensors, all_logits, relative_error
@@ -31,7 +31,7 @@ DOWN = "a 64 x 192 matmul"
 
 @pytest.fixture(scope="module")
 def weights():
-    return Weights(CONFIG, RandomTensors(SOURCE, CPU, DTYPE), CPU, DTYPE, quantize=True)
+    return Weights(Matrices(CONFIG, RandomTensors(SOURCE, CPU, DTYPE)), CPU, DTYPE, "nf4")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from mistral_serve.kernels import Kernels
 from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt
 from tests.support import cards, family, models
@@ -86,11 +86,11 @@ def test_a_mixed_step_keeps_every_tensor_on_the_gpu(launches, tmp_path, monkeypa
     kernels, cuda = cards.real_decoder(tmp_path, seconds, layers=2).kernels, torch.device("cuda", 0)
     source = models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": 2})
     stored, table = RandomTensors(source, "meta", torch.bfloat16), list(range(1, 200))
-    monkeypatch.setattr(nf4, "quantize", lambda matrix, dtype, device: cards.empty_matrix(matrix.shape, device))
+    monkeypatch.setattr(nf4.Nf4, "quantize", lambda _, values, dtype, device: cards.empty_matrix(values.shape, device))
     launches.clear()
     with FakeTensorMode(allow_non_fake_inputs=True):
         on_disk = {key: torch.empty(shape, dtype=torch.bfloat16) for key, shape in stored.shapes.items()}
-        decoder = Decoder(Weights(parse_config(source), on_disk, cuda, torch.bfloat16, quantize=True), kernels)
+        decoder = Decoder(Weights(Matrices(parse_config(source), on_disk), cuda, torch.bfloat16, "nf4"), kernels)
         picture = ([3, 4], torch.empty(2, 5120, dtype=torch.bfloat16, device=cuda))
         spans = [Span([1], 2999, table, 1), Span([1], 39, table, 1), Span([1] * 700, 0, table, 1, [picture])]
         logits = decoder.forward(mixed_batch(spans, kernels, cuda), decoder.new_cache(200))

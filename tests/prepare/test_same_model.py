@@ -7,7 +7,7 @@ import transformers
 from mistral_serve import LLM, Settings
 from mistral_serve.checkpoint.config import FAMILIES
 from mistral_serve.checkpoint.prepared.write import prepare
-from mistral_serve.quant.nf4 import quantization_config
+from mistral_serve.quant.nf4 import Nf4
 from tests.support import pictures
 
 TYPES = ["mistral3", "idefics3", "mistral", "llama"]
@@ -46,7 +46,7 @@ def assert_same(prepared, fresh, model_type):
 def test_plain_transformers_loads_what_it_would_have_quantized(sources, tmp_path, model_type, dtype):
     folder = prepare(Settings(model=str(sources[model_type]), dtype=dtype, device="cpu"), tmp_path / "out")
     dtype = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
-    quantization = quantization_config(FAMILIES[model_type].vision_modules, dtype)
+    quantization = Nf4().quantization_config(FAMILIES[model_type].vision_modules, dtype)
     fresh = load(sources[model_type], model_type, dtype=dtype, quantization_config=quantization)
     assert_same(load(folder, model_type), fresh, model_type)
 

@@ -1,6 +1,5 @@
 """Quantize a model once, into a folder that later starts load as it is."""
 
-import errno
 import filecmp
 import json
 import logging
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from mistral_serve import quant
 from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import INDEX, weight_files
 from mistral_serve.checkpoint.hub import HubModel
@@ -30,11 +30,10 @@ from mistral_serve.checkpoint.prepared.manifest import (
     recipe_for,
     write_manifest,
 )
-from mistral_serve.checkpoint.prepared.shards import plan_shards, write_shards
+from mistral_serve.checkpoint.prepared.shards import require_room, write_shards
 from mistral_serve.checkpoint.prepared.staging import discard, one_writer, staged
-from mistral_serve.checkpoint.source import read_tensors
+from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.errors import SetupError
-from mistral_serve.quant import nf4
 from mistral_serve.runtime.hardware import choose_device, choose_dtype
 from mistral_serve.settings import Settings
 
@@ -44,7 +43,7 @@ log = logging.getLogger(__name__)
 def prepare(settings: Settings, folder: Path) -> Path:
     """Make `folder`, which must be new or empty, or already hold just what these settings would make."""
     source = find_checkpoint(settings, weights=False)
-    servable_config(source.folder, settings)
+    servable_config(source, settings)
     # Whatever this machine would compute in, the folder is most likely meant for a GPU.
     recipe = recipe_for(source, settings.quantization, "bfloat16" if settings.dtype == "auto" else settings.dtype)
     folder = folder.expanduser().resolve()
@@ -136,30 +135,22 @@ def _make(folder: Path, source: Checkpoint, recipe: Recipe, settings: Settings) 
 def _write_model(source: Checkpoint, folder: Path, recipe: Recipe, settings: Settings) -> None:
     for path in portable_files(source.folder):
         shutil.copyfile(path, folder / path.name)
-    model = servable_config(source.folder, settings)
-    tensors = read_tensors(source, model, settings)
-    if model.stored_in_4_bit:  # quantizing twice would only add error
+    matrices = read_matrices(source, settings)
+    model = matrices.config
+    if model.is_packed:
         files = weight_files(source.folder) + files_matching(source.folder, [INDEX])
-        _require_room(folder, sum(path.stat().st_size for path in files))
+        require_room(folder, sum(path.stat().st_size for path in files))
         for path in files:
             shutil.copyfile(path, folder / path.name)
         return
 
-    dtype, quantize = getattr(torch, recipe.dtype), recipe.quantization == "nf4"
-    shards = plan_shards(tensors, quantize, dtype)
-    _require_room(folder, sum(entry.size for shard in shards for entry in shard))
-    write_shards(tensors, shards, folder, dtype, choose_device(settings))
+    dtype, quantizer = getattr(torch, recipe.dtype), quant.quantizer(model, recipe.quantization)
+    write_shards(matrices, quantizer, folder, dtype, choose_device(settings))
     config = model.source
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
         section.pop("torch_dtype", None)
         section["dtype"] = recipe.dtype
-    config.pop("quantization_config", None)  # that of FP8
-    if quantize:
-        config["quantization_config"] = nf4.quantization_config(model.vision_modules, dtype).to_dict()
+    config.pop("quantization_config", None)  # the source's
+    if quantizer:
+        config["quantization_config"] = quantizer.quantization_config(model.vision_modules, dtype).to_dict()
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
-def _require_room(folder: Path, size: int) -> None:
-    """Or each start on a small volume would quantize for minutes, and only then give up."""
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise OSError(errno.ENOSPC, f"the model needs {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")

@@ -2,7 +2,6 @@
 
 from pathlib import Path, PurePosixPath
 
-from mistral_serve.checkpoint.config import parse_config, servable_config
 from mistral_serve.checkpoint.hub import HubModel
 from mistral_serve.checkpoint.locate import find_checkpoint, require_weights
 from mistral_serve.entrypoints.inferless.deployment import GPUS, Deployment
@@ -14,6 +13,7 @@ from mistral_serve.settings import DEFAULT_MODEL
 
 def check_offline(deployment: Deployment) -> None:
     from mistral_serve.checkpoint.capacity import DEFAULT_MODEL_CONFIG
+    from mistral_serve.checkpoint.config import parse_config
 
     model = deployment.settings.model
     if model == DEFAULT_MODEL:
@@ -28,6 +28,7 @@ def check_offline(deployment: Deployment) -> None:
 def check_hub(deployment: Deployment) -> None:
     """The container will be able to download the model, the engine serves it, it fits the GPU, and it can chat."""
     from mistral_serve.chat.check import require_fit_for_chat
+    from mistral_serve.checkpoint.config import servable_config
 
     if _is_on_volume(deployment):
         return
@@ -43,7 +44,7 @@ def check_hub(deployment: Deployment) -> None:
     if weights.name != checkpoint.name:  # a public adapter may have a gated base
         _require_access(deployment, HubModel(weights.name, weights.revision, model.token))
 
-    _require_room(deployment, servable_config(checkpoint.folder, deployment.settings))
+    _require_room(deployment, servable_config(checkpoint, deployment.settings))
     require_fit_for_chat(checkpoint.folder, checkpoint.name)
     require_weights(weights)
 

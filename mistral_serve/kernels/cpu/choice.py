@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from mistral_serve.kernels import JOBS, Kernels, Linear, plain
+from mistral_serve.kernels import JOBS, Kernels, Linear
 from mistral_serve.kernels.check import require_close
 from mistral_serve.kernels.cpu.build import NoCompiler
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.kernels.cpu.matmul import Matmuls
 from mistral_serve.kernels.cpu.operations import Operations
 from mistral_serve.kernels.probes import Probes
-from mistral_serve.model.weights import Matrix
+from mistral_serve.quant import Matrix
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -25,18 +25,18 @@ def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> 
     ours = _checked_matmuls(dtype) if settings.custom_kernels and settings.dtype != "float32" else None
     # Ours is made for the head's few rows. With those instructions, torch is faster on an unquantized model's prompts.
     leave_dense = dtype == torch.bfloat16 and hardware.cpu_has_bfloat16() and settings.quantization == "none"
-
-    def linear(matrix: Matrix) -> Linear:
-        if isinstance(matrix, torch.Tensor):
-            if ours and ours.takes_dense(matrix) and not leave_dense:
-                return ours.bfloat16(matrix)
-            return plain.linear(matrix.to(dtype))
-        return ours.nf4(matrix) if ours and matrix.is_standard else plain.linear(matrix)
-
-    name = "torch" if settings.quantization == "none" else f"c-{ours.library.variant}" if ours else "bitsandbytes"
     fused = _checked_operations(ours.library, config) if ours and ours.library.dtype == dtype else {}
     names = {job: "c" if operation in fused else "torch" for operation, job in JOBS.items()}
-    return Kernels(linear, **fused, names=names | {"matmul": name})
+
+    def linear(matrix: Matrix) -> Linear:
+        """The first matrix is a layer's, and names the matmul."""
+        if ours and not leave_dense and (kernel := ours.by_layout.get(matrix.layout)):
+            names.setdefault("matmul", f"c-{ours.library.variant}")
+            return kernel(matrix)
+        names.setdefault("matmul", matrix.library)
+        return matrix.for_inputs_in(dtype).matmul
+
+    return Kernels(linear, **fused, names=names)
 
 
 def _checked_matmuls(dtype: torch.dtype) -> Matmuls | None:

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from mistral_serve.kernels import JOBS, Kernels, Linear, plain
+from mistral_serve.kernels import JOBS, Kernels, Linear
 from mistral_serve.kernels.gpu.guard import guarded
 from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, Heat, Matmul, Shape, choose_matmuls
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.kernels.probes import Probes
-from mistral_serve.model.weights import Matrix
-from mistral_serve.quant.nf4 import BLOCK, Matrix4bit
+from mistral_serve.quant import Matrix, held_format
+from mistral_serve.quant.nf4 import BLOCK
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -36,9 +36,8 @@ def gpu_kernels(
     race = _new_race(config, settings, device, dtype)
     with_triton = settings.custom_kernels and _triton_imports()
     fused = _choose_operations(race, Probes(config, device, dtype, PROBED_BLOCKS)) if with_triton else {}
-    shapes = [
-        shape for shape in config.matrix_shapes.values() if settings.quantization == "nf4" and not shape[1] % BLOCK
-    ]
+    in_nf4 = held_format(config, settings.quantization).name == "nf4"  # the one layout that has candidates to race
+    shapes = [shape for shape in config.matrix_shapes.values() if in_nf4 and not shape[1] % BLOCK]
     copy_bytes = {shape: shapes.count(shape) * config.layers * math.prod(shape) * dtype.itemsize for shape in shapes}
     ours = {shape: triton_matmuls(shape, device, dtype) if with_triton else {} for shape in shapes}
     heats = [Heat(race, shape, ours[shape], device, dtype) for shape in ours]
@@ -50,9 +49,10 @@ def gpu_kernels(
     names["matmul"] = "+".join(sorted(kinds)) or "torch"
 
     def linear(matrix: Matrix) -> Linear:
-        if not (isinstance(matrix, Matrix4bit) and matrix.is_standard and matrix.shape in matmuls):
-            return plain.linear(matrix)
-        return guarded("matmul", matmuls[matrix.shape].linear(matrix, dtype), matrix.matmul, BITSANDBYTES, names)
+        choice = matmuls.get(matrix.shape) if matrix.layout == "nf4" else None
+        if choice is None:
+            return matrix.matmul
+        return guarded("matmul", choice.linear(matrix, dtype), matrix.matmul, BITSANDBYTES, names)
 
     for operation, kernel in fused.items():
         fused[operation] = guarded(JOBS[operation], kernel, getattr(Kernels(), operation), "torch", names)
@@ -64,15 +64,8 @@ def gpu_kernels(
 def _new_race(config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype) -> Race:
     versions = [metadata.version("bitsandbytes"), torch.__version__]  # torch demands one version of Triton
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    facts = [
-        hardware.card(device),
-        versions,
-        sources,
-        config.matrix_shapes,
-        config.head_dim,
-        dtype,
-        settings.cuda_graphs,
-    ]
+    shapes = [config.matrix_shapes, config.head_dim]
+    facts = [hardware.card(device), versions, sources, shapes, dtype, settings.cuda_graphs]
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     record = prepare_for_triton(settings) / f"mistral-serve-times-{digest}.json"
     return Race(record, partial(hardware.seconds_of, device=device, as_graph=settings.cuda_graphs))
@@ -113,12 +106,7 @@ def _fused_kernels() -> dict[str, Any]:
     from mistral_serve.kernels.gpu.rope import rope_and_store
     from mistral_serve.kernels.gpu.swiglu import swiglu
 
-    return {
-        "add_norm": add_norm,
-        "rope_and_store": rope_and_store,
-        "swiglu": swiglu,
-        "decode_attention": paged_attention,
-    }
+    return dict(zip(JOBS, (add_norm, rope_and_store, swiglu, paged_attention), strict=True))
 
 
 def _triton_imports() -> bool:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from mistral_serve.kernels import Linear
 from mistral_serve.kernels.gpu.race import Race
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrix, nf4
 from mistral_serve.quant.nf4 import Matrix4bit
 
 BITSANDBYTES, EXPANDED = "bitsandbytes", "expanded"
@@ -21,8 +22,8 @@ ROW_RANGES = (1, 4, 8, 16, 32, 64)
 COPY_MUST_SAVE = 0.1  # of the time, in some range: a copy takes 3.6 times the matrix's memory from the cache
 TIMED_BYTES = 128 << 20  # of distinct weights, or the card's own cache would hold them as it never does in a step
 
-Shape = tuple[int, int]
-Matmul = Callable[[Matrix4bit, Tensor], Tensor]
+Shape = tuple[int, ...]
+Matmul = Callable[[Any, Tensor], Tensor]  # of a matrix in the layout that it reads
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Choice:
     def name_for(self, rows: int) -> str:
         return self.names[bisect_left(ROW_RANGES, rows)]
 
-    def linear(self, matrix: Matrix4bit, dtype: torch.dtype) -> Linear:
+    def linear(self, matrix: Matrix, dtype: torch.dtype) -> Linear:
         linears: dict[str, Linear] = {name: partial(matmul, matrix) for name, matmul in self.ours.items()}
         linears[BITSANDBYTES] = matrix.matmul
         if EXPANDED in self.names:

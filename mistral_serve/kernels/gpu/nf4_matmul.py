@@ -51,7 +51,7 @@ class Tiling:
     splits: int
 
 
-def tilings(shape: tuple[int, int], multiprocessors: int) -> list[Tiling]:
+def tilings(shape: tuple[int, ...], multiprocessors: int) -> list[Tiling]:
     """Those worth timing: about two, four and eight programs for each multiprocessor."""
     found = []
     for outputs in (64, 128):
@@ -61,7 +61,7 @@ def tilings(shape: tuple[int, int], multiprocessors: int) -> list[Tiling]:
     return list(dict.fromkeys(found))
 
 
-def new_counters(shape: tuple[int, int], device: torch.device) -> Tensor:
+def new_counters(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """For each tile, how many of its splits are done. A call leaves them at zero, so calls in turn can share them."""
     return torch.zeros(triton.cdiv(shape[0], 64), dtype=torch.int32, device=device)
 
