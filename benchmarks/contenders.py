@@ -12,12 +12,13 @@ import torch
 import transformers
 
 from mistral_serve import Settings
-from mistral_serve.checkpoint.config import parse_config, servable_config
+from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.engine.start import start_engine
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
+from mistral_serve.schemas.model_files import read_optional_json
 from tests.support import engines, models
 
 
@@ -48,7 +49,7 @@ class Workload:
     def config(self) -> ModelConfig:
         if self.real_shapes:
             return parse_config(models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": self.layers}))
-        return servable_config(models.transplant(), Settings())
+        return parse_config(read_optional_json(models.transplant() / "config.json"))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         if self.real_shapes:
@@ -79,7 +80,7 @@ class Workload:
         return [tokenizer.encode(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n") for text in questions]
 
     def model(self, dtype: torch.dtype, quantization: Any = None) -> Any:
-        quantization = quantization or nf4.quantization_config(self.config.vision_modules, dtype)
+        quantization = quantization or nf4.Nf4().quantization_config(self.config.vision_modules, dtype)
         if self.real_shapes:
             return engines.random_model(self.config.source, self.device, dtype, quantization)
         return transformers.Mistral3ForConditionalGeneration.from_pretrained(
@@ -147,7 +148,7 @@ def ours(work: Workload, custom_kernels: bool) -> Iterator[Answer]:
     settings = Settings(
         custom_kernels=custom_kernels, kv_cache_tokens=_cache_tokens(work), prefix_cache=False, prompt_lookup=False
     )
-    with closing(start_engine(work.config, work.tensors(), settings)) as engine:
+    with closing(start_engine(Matrices(work.config, work.tensors()), settings)) as engine:
 
         def answer(prompts: list[list[int]]) -> Timing:
             began = time.perf_counter()

@@ -12,7 +12,7 @@ from mistral_serve.kernels.gpu import race
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from tests.support import models
 from tests.support.engines import RandomTensors
@@ -61,7 +61,7 @@ def card_on_meta(home, seconds):
         mock.patch.object(race, "require_close"),
         mock.patch.object(torch, "Generator", return_value=generator),
         mock.patch.object(nf4, "random_matrix", lambda shape, generator: empty_matrix(shape, "meta")),
-        mock.patch.object(nf4, "quantize", lambda matrix, dtype, device: empty_matrix(matrix.shape, "meta")),
+        mock.patch.object(nf4.Nf4, "quantize", lambda _, values, dtype, device: empty_matrix(values.shape, "meta")),
     ):
         yield
 
@@ -72,4 +72,4 @@ def real_decoder(home, seconds=triton_wins, dtype=torch.bfloat16, layers=40, roo
     config, tensors = parse_config(source), RandomTensors(source, meta, dtype)
     with card_on_meta(home, seconds):
         kernels = gpu_kernels(config, Settings(), meta, dtype, room_for_copies)
-        return Decoder(Weights(config, tensors, meta, dtype, quantize=True), kernels)
+        return Decoder(Weights(Matrices(config, tensors), meta, dtype, "nf4"), kernels)

@@ -8,9 +8,8 @@ from concurrent.futures import Future
 import torch
 
 from mistral_serve import Settings
-from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.locate import find_checkpoint
-from mistral_serve.checkpoint.source import read_tensors
+from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.engine.start import build_engine
 from mistral_serve.model.batch import Span
@@ -22,9 +21,7 @@ EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "kv_cache_
 
 def engine_for(folder, **settings):
     settings = Settings(**EXACT | settings | {"model": str(folder)})
-    checkpoint = find_checkpoint(settings, weights=False)
-    config = servable_config(checkpoint.folder, settings)
-    return build_engine(config, read_tensors(checkpoint, config, settings), settings)
+    return build_engine(read_matrices(find_checkpoint(settings, weights=False), settings), settings)
 
 
 def request(prompt, max_tokens, on_token=lambda token: False, **sampling):

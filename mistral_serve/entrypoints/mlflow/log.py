@@ -112,7 +112,7 @@ def _fit_checkpoint(settings: Settings, weights: bool) -> Checkpoint:
 
     checkpoint = find_checkpoint(settings, weights=False)
     require_fit_for_chat(checkpoint.folder, checkpoint.name)
-    servable_config(checkpoint.folder, settings)
+    servable_config(checkpoint, settings)
     for source in (checkpoint, checkpoint.base):
         if not weights and source and source.revision is None:
             raise SetupError(f"an endpoint cannot read the folder {source.name}; log its weights too, or name a hub id")
