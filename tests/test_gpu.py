@@ -120,7 +120,7 @@ def test_a_folder_gives_the_same_tokens_fresh_and_prepared_in_the_memory_that_th
     source = models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": 2, "vocab_size": 8192})
     random_model(source, device, torch.bfloat16).save_pretrained(tmp_path / "fresh")
     settings, answers = Settings(model=str(tmp_path / "fresh")), []
-    budget = Budget(parse_config(source), settings, on_gpu=True, itemsize=2)
+    budget = Budget.here(parse_config(source), settings)
     for folder in (tmp_path / "fresh", prepare(settings, tmp_path / "prepared")):
         hardware.release_memory(device)
         before = torch.cuda.memory_allocated()

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from mistral_serve.checkpoint.locate import Checkpoint
+from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint
 from mistral_serve.errors import SetupError, first_mistake
 from mistral_serve.quant import FORMATS, held_format, stored_format
 from mistral_serve.schemas.model_config import ModelConfig, QueryScale, Yarn
 from mistral_serve.schemas.model_files import read_optional_json
-from mistral_serve.settings import Settings
+from mistral_serve.settings import DEFAULT_MODEL, Settings
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,13 @@ DECODER_TYPES = {
     "ministral3": DecoderType(_MINISTRAL3, scales_queries=True),
     "llama": DecoderType({"intermediate_size": 11008, "max_position_embeddings": 2048}),
 }
+# The sizes in the default model's config.json, so that it can be judged with no token and no network.
+_DEFAULT_TEXT = {
+    "num_hidden_layers": 40, "hidden_size": 5120, "intermediate_size": 32768, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 131072, "max_position_embeddings": 131072,
+    "sliding_window": None,
+}  # fmt: skip
+DEFAULT_MODEL_CONFIG = {"model_type": "mistral3", "text_config": _DEFAULT_TEXT}
 
 
 class _Text(BaseModel):
@@ -98,6 +105,13 @@ class _File(BaseModel):
     vision_feature_layer: Any = -1
     tie_word_embeddings: bool = False
     quantization_config: dict[str, Any] | None = None
+
+
+def config_of(settings: Settings) -> ModelConfig:
+    """For planning, which fetches no weights."""
+    if settings.model == DEFAULT_MODEL and not settings.revision:
+        return parse_config(DEFAULT_MODEL_CONFIG)
+    return servable_config(find_checkpoint(settings, weights=False), settings)
 
 
 def servable_config(checkpoint: Checkpoint, settings: Settings) -> ModelConfig:

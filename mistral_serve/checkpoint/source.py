@@ -15,7 +15,7 @@ from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import Checkpoint
 from mistral_serve.checkpoint.prepared.manifest import check_prepared
 from mistral_serve.errors import SetupError
-from mistral_serve.quant import Matrices, Matrix, Quantizer, Tensors, quantizer
+from mistral_serve.quant import Matrices, Matrix, Quantizer, Tensors, quantizer_for
 from mistral_serve.quant.unquantized import Dense
 from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, ModelConfig, is_quantized, name_of
 from mistral_serve.settings import Settings
@@ -45,7 +45,7 @@ def read_matrices(checkpoint: Checkpoint, settings: Settings) -> Matrices:
     if checkpoint.adapter is None:
         return Matrices(config, StoredTensors(base.folder))
     log.info("Merging the adapter %s into the weights of %s", checkpoint.name, base.name)
-    return Merged(config, StoredTensors(base.folder), checkpoint.adapter, quantizer(config, settings.quantization))
+    return Merged(config, StoredTensors(base.folder), checkpoint.adapter, quantizer_for(config, settings.quantization))
 
 
 class Merged(Matrices):

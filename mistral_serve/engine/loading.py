@@ -20,42 +20,27 @@ def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> t
     """The model's name, what `read_chat_format` makes of its folder and name, and its engine."""
     with reading_ahead(likely_folder(settings)):
         # These import torch.
+        from mistral_serve.checkpoint.budget import Budget, too_little_memory
         from mistral_serve.checkpoint.config import servable_config
+        from mistral_serve.checkpoint.prepared.volume import copy_or_source, prepared_folder
         from mistral_serve.checkpoint.source import read_matrices
-        from mistral_serve.engine.start import require_room, start_engine
+        from mistral_serve.engine.start import start_engine
+        from mistral_serve.runtime import hardware
 
-        _require_gpu_for_the_default_model(settings)
+        if hardware.choose_device(settings).type == "cpu" and "model" not in settings.model_fields_set:
+            raise SetupError(
+                "There is no GPU to run on, and the default model (24B, a 48 GB download) needs one. "
+                f"Try a small model with --model demo, or MISTRAL_SERVE_MODEL=demo. {hardware.DRIVER_ADVICE}"
+            )
         # All that the small files can tell is judged before the weights are downloaded.
-        checkpoint = _find(settings)
+        checkpoint = copy_or_source(settings) if settings.prepared_dir else find_checkpoint(settings, weights=False)
         if checkpoint.revision is None:  # a folder, so its weights are there already
             check_prepared(checkpoint.folder)
         chat = read_chat_format(checkpoint.folder, checkpoint.name)
-        require_room(servable_config(checkpoint, settings), settings)
+        if shortfall := Budget.here(servable_config(checkpoint, settings), settings).shortfall:
+            raise too_little_memory(shortfall)
 
-        checkpoint = _with_weights(checkpoint, settings)
+        folder = prepared_folder(checkpoint, settings) if settings.prepared_dir else fetch_weights(checkpoint, settings)
+        if folder != checkpoint.folder:
+            checkpoint = Checkpoint(checkpoint.name, None, folder)
         return checkpoint.name, chat, start_engine(read_matrices(checkpoint, settings), settings)
-
-
-def _require_gpu_for_the_default_model(settings: Settings) -> None:
-    from mistral_serve.runtime import hardware
-
-    if hardware.choose_device(settings).type == "cpu" and "model" not in settings.model_fields_set:
-        raise SetupError(
-            "There is no GPU to run on, and the default model (24B, a 48 GB download) needs one. "
-            f"Try a small model with --model demo, or MISTRAL_SERVE_MODEL=demo. {hardware.DRIVER_ADVICE}"
-        )
-
-
-def _find(settings: Settings) -> Checkpoint:
-    if not settings.prepared_dir:
-        return find_checkpoint(settings, weights=False)
-    from mistral_serve.checkpoint.prepared.volume import copy_or_source
-
-    return copy_or_source(settings)
-
-
-def _with_weights(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    from mistral_serve.checkpoint.prepared.write import prepared_folder
-
-    folder = prepared_folder(checkpoint, settings) if settings.prepared_dir else fetch_weights(checkpoint, settings)
-    return checkpoint if folder == checkpoint.folder else Checkpoint(checkpoint.name, None, folder)

@@ -34,11 +34,6 @@ log = logging.getLogger(__name__)
 REMEMBERED_IMAGE_TOKENS = 16384  # five full-size pictures, or 160 MiB at the real shapes
 
 
-def require_room(config: ModelConfig, settings: Settings) -> None:
-    device = hardware.choose_device(settings)
-    Budget.on(device, config, settings).require_room(hardware.free_memory(device))
-
-
 def start_engine(matrices: Matrices, settings: Settings) -> EngineThread:
     try:
         thread = EngineThread(build_engine(matrices, settings), partial(warm_up, settings))
@@ -50,20 +45,20 @@ def start_engine(matrices: Matrices, settings: Settings) -> EngineThread:
 
 def build_engine(matrices: Matrices, settings: Settings) -> Engine:
     config, device = matrices.config, hardware.choose_device(settings)
-    dtype, budget = hardware.choose_dtype(settings, device), Budget.on(device, config, settings)
+    dtype, budget = hardware.choose_dtype(settings, device), Budget.here(config, settings)
     hardware.adopt(device)
     weights = Weights(matrices, device, dtype, settings.quantization)
     if device.type == "cpu":
         kernels = cpu_kernels(config, settings, dtype)
     else:
-        kernels = gpu_kernels(config, settings, device, dtype, budget.room_for_copies(hardware.free_memory(device)))
+        kernels = gpu_kernels(config, settings, device, dtype, budget.room_for_copies)
     decoder = Decoder(weights, kernels)
     pictures = None
     if config.vision_modules:
         remembered = REMEMBERED_IMAGE_TOKENS if settings.prefix_cache else 0
         pictures = Pictures(Tower(weights), ThreadPoolExecutor(1, "pictures"), remembered)
 
-    blocks = blocks_for(budget.cache_tokens(hardware.free_memory(device)))
+    blocks = blocks_for(budget.tokens_in(hardware.free_memory(device)))
     # A match of two tokens is often wrong, so its guess pays only where an extra row costs next to nothing.
     shortest_match = 2 if kernels.extra_rows_are_cheap else 3
     scheduler = Scheduler(
@@ -109,7 +104,7 @@ def _log_start(thread: EngineThread, config: ModelConfig, settings: Settings) ->
         "device": f"{device} ({hardware.card(device).name})" if device.type == "cuda" else str(device),
         "dtype": str(hardware.choose_dtype(settings, device)).removeprefix("torch."),
         "quantization": held_format(config, settings.quantization).name,
-        "weights_gib": round(Budget.on(device, config, settings).weight_bytes / GiB, 2),
+        "weights_gib": round(Budget.here(config, settings).weight_bytes / GiB, 2),
         "cache_tokens": stats.blocks_total * BLOCK_SIZE,
         "context": thread.context_length,
         "kernels": ",".join(f"{job}:{name}" for job, name in sorted(stats.kernels.items())),

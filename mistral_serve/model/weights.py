@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from mistral_serve import quant
 from mistral_serve.errors import SetupError
-from mistral_serve.quant import Matrices, Matrix
+from mistral_serve.quant import Matrices, Matrix, held_format, quantizer_for
 from mistral_serve.quant.unquantized import Dense
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, PROJECTIONS, name_of
@@ -17,7 +16,7 @@ class Weights:
     def __init__(self, matrices: Matrices, device: torch.device, dtype: torch.dtype, quantization: str) -> None:
         self.config = config = matrices.config
         self.device, self.dtype, self._matrices = device, dtype, matrices
-        self._held, self._quantizer = quant.held_format(config, quantization), quant.quantizer(config, quantization)
+        self._held, self._quantizer = held_format(config, quantization), quantizer_for(config, quantization)
         self._key_of = {name_of(key): key for key in matrices.keys}
         self._require_all()
 

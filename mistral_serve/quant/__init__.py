@@ -26,7 +26,7 @@ def held_format(config: ModelConfig, setting: str) -> WeightFormat:
     return stored if stored and config.is_packed else {kind.name: kind for kind in FORMATS}[setting]()
 
 
-def quantizer(config: ModelConfig, setting: str) -> Quantizer | None:
+def quantizer_for(config: ModelConfig, setting: str) -> Quantizer | None:
     """What rounds the decoder's matrices, if anything does. To round packed ones again would only add error."""
     held = held_format(config, setting)
     return held if isinstance(held, Quantizer) and not config.is_packed else None

@@ -7,8 +7,3 @@ CARDS = {
 }  # fmt: skip
 OTHER_NAMES = {"A10G": "A10", "A100-80GB": "A100", "H100-80GB": "H100"}
 CUDA_GIB = 0.5  # an allowance for the process's own context on the card
-
-
-def free_bytes(card_gib: float) -> int:
-    """What a process finds free on a card that it has to itself."""
-    return max(int((card_gib - CUDA_GIB) * 2**30), 0)

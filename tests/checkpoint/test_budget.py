@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mistral_serve import LLM, Settings, SetupError
-from mistral_serve.checkpoint.budget import Budget, GiB
+from mistral_serve.checkpoint.budget import Budget, GiB, too_little_memory
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.runtime import host
 from tests.support import models
@@ -14,8 +14,8 @@ from tests.support.engines import RandomTensors
 CONFIG = parse_config(models.mistral3_config())
 
 
-def on_gpu(**settings):
-    return Budget(CONFIG, Settings(**settings), on_gpu=True, itemsize=2)
+def on_gpu(free=0, **settings):
+    return Budget(CONFIG, Settings(**settings), on_gpu=True, itemsize=2, free=free)
 
 
 def test_the_sizes_are_those_of_the_published_model():
@@ -27,16 +27,13 @@ def test_the_sizes_are_those_of_the_published_model():
 
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_tokens": 50_000}, {"quantization": "none"}])
 def test_a_card_that_passes_before_the_download_has_room_after_it(settings):
-    budget, verdicts = on_gpu(**settings), set()
+    verdicts = set()
     for free in range(10 * GiB, 80 * GiB, GiB // 4):
-        try:
-            budget.require_room(free)
-        except SetupError:
-            verdicts.add("refused")
-            continue
-        verdicts.add("passed")
-        left = free - budget.weight_bytes - budget.room_for_copies(free)
-        assert budget.cache_tokens(left) * budget.token_bytes <= left - 2.5 * GiB
+        budget = on_gpu(free, **settings)
+        verdicts.add("refused" if budget.shortfall else "passed")
+        if not budget.shortfall:
+            left = free - budget.weight_bytes - budget.room_for_copies
+            assert budget.tokens_in(left) * budget.token_bytes <= left - 2.5 * GiB
     assert verdicts == {"passed", "refused"}
 
 
@@ -50,7 +47,7 @@ def test_a_card_that_passes_before_the_download_has_room_after_it(settings):
 )
 def test_too_little_memory_is_told_from_the_config_alone(free, settings, message):
     with pytest.raises(SetupError, match=message):
-        on_gpu(**settings).require_room(int(free * GiB))
+        raise too_little_memory(on_gpu(int(free * GiB), **settings).shortfall)
 
 
 @pytest.mark.parametrize(
@@ -59,11 +56,10 @@ def test_too_little_memory_is_told_from_the_config_alone(free, settings, message
     ids=["A100", "A100-40", "A10G"],
 )
 def test_copies_never_cost_context(free, copies_fit, tokens):
-    budget, free = on_gpu(), int(free * GiB)
-    room = budget.room_for_copies(free)
-    assert (room >= 12.5 * GiB) == copies_fit  # of `down_proj`
-    assert budget.cache_tokens(free - budget.weight_bytes - room) >= tokens
-    assert on_gpu(expand_weights=False).room_for_copies(free) == 0
+    budget = on_gpu(int(free * GiB))
+    assert (budget.room_for_copies >= 12.5 * GiB) == copies_fit  # of `down_proj`
+    assert budget.tokens_in(budget.free - budget.weight_bytes - budget.room_for_copies) >= tokens
+    assert on_gpu(budget.free, expand_weights=False).room_for_copies == 0
 
 
 V2 = {"memory.max": "1000", "memory.current": "700", "memory.stat": "anon 500\nactive_file 50\ninactive_file 100"}

@@ -13,7 +13,8 @@ from mistral_serve import Settings, SetupError
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint
 from mistral_serve.checkpoint.prepared.manifest import likely_folder
-from mistral_serve.checkpoint.prepared.write import prepare, prepared_folder
+from mistral_serve.checkpoint.prepared.volume import prepared_folder
+from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4

@@ -15,7 +15,8 @@ from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import find_checkpoint, folder_fingerprint
 from mistral_serve.checkpoint.prepared.manifest import check_prepared
-from mistral_serve.checkpoint.prepared.write import prepare, prepared_folder
+from mistral_serve.checkpoint.prepared.volume import prepared_folder
+from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.quant import nf4
 from mistral_serve.schemas.model_files import find_template

@@ -10,8 +10,7 @@ import torch
 
 from mistral_serve import LLM, Settings
 from mistral_serve.checkpoint.budget import Budget
-from mistral_serve.checkpoint.capacity import Capacity, config_of
-from mistral_serve.checkpoint.config import parse_config
+from mistral_serve.checkpoint.config import config_of, parse_config
 from mistral_serve.engine import start
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.quant import Matrices
@@ -51,22 +50,21 @@ def bytes_on_meta():
 def test_the_24b_engine_takes_what_was_planned(card, winner, tmp_path, monkeypatch):
     """The engine is built at the real shapes on `meta`, and what it finds free is the card less its live tensors."""
     settings = Settings(dtype="bfloat16", custom_kernels=False)
-    planned = Capacity.of_card(CARDS[card], config_of(settings), settings)
+    planned = Budget.of_card(CARDS[card], config_of(settings), settings)
     planned = planned.with_most_copies() if winner == "expanded" else planned
     source = models.mistral3_config()
     tensors = engines.RandomTensors(source, META, torch.bfloat16)
     size = planned.free + bytes_on_meta()
     monkeypatch.setattr(hardware, "choose_device", lambda settings: META)
     monkeypatch.setattr(hardware, "free_memory", lambda device: size - bytes_on_meta())
-    monkeypatch.setattr(Budget, "on_gpu", property(lambda budget: True, lambda budget, given: None), raising=False)
 
     with cards.card_on_meta(tmp_path, lambda key: 1.0 if key.endswith(winner) else 2.0):
         engine = start.build_engine(Matrices(parse_config(source), tensors), settings)
 
     cache = sum(layer.nbytes for layer in engine.runner.cache)
     weights = planned.free - hardware.free_memory(META) - cache
-    assert weights == pytest.approx(planned.budget.weight_bytes + planned.copy_bytes, rel=0.001)
-    assert cache == pytest.approx(planned.cache_tokens * planned.budget.token_bytes, rel=0.002)
+    assert weights == pytest.approx(planned.weight_bytes + planned.copy_bytes, rel=0.001)
+    assert cache == pytest.approx(planned.cache_tokens * planned.token_bytes, rel=0.002)
     assert engine.scheduler.pool.size * BLOCK_SIZE == pytest.approx(planned.cache_tokens, rel=0.002)
 
 

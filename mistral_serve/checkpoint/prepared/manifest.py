@@ -26,6 +26,12 @@ class Recipe(BaseModel, frozen=True):
     dtype: str
     base: str | None = None  # an adapter's, as model@revision
 
+    @property
+    def folder_name(self) -> str:
+        """One name for each recipe and format, so that old and new deployments can share a volume."""
+        digest = _digest([FORMAT_VERSION, self.model_dump(exclude_none=True)])
+        return f"{_short_name(self.model)}-{self.quantization}-{self.dtype}-{digest}"
+
 
 class _Versioned(BaseModel):
     format_version: int
@@ -51,12 +57,6 @@ def _origin(source: Checkpoint) -> tuple[str, str]:
 
 def folder_revision(folder: Path) -> str:
     return _digest(folder_fingerprint(folder))
-
-
-def folder_name(recipe: Recipe) -> str:
-    """One name for each recipe and format, so that old and new deployments can share a volume."""
-    digest = _digest([FORMAT_VERSION, recipe.model_dump(exclude_none=True)])
-    return f"{_short_name(recipe.model)}-{recipe.quantization}-{recipe.dtype}-{digest}"
 
 
 def likely_folder(settings: Settings) -> Path:

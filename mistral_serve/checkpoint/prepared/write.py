@@ -1,43 +1,35 @@
-"""Quantize a model once, into a folder that later starts load as it is."""
+"""Quantize a model once, a tensor at a time, into a folder in transformers' layout that later starts load as it is."""
 
-import filecmp
+import errno
 import json
 import logging
+import math
 import os
 import shutil
-import tempfile
+import sys
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from tqdm import tqdm
 
-from mistral_serve import quant
 from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import INDEX, weight_files
 from mistral_serve.checkpoint.hub import HubModel
-from mistral_serve.checkpoint.locate import (
-    MANIFEST,
-    Checkpoint,
-    fetch_weights,
-    files_matching,
-    find_checkpoint,
-    portable_files,
-)
-from mistral_serve.checkpoint.prepared.manifest import (
-    Recipe,
-    check_prepared,
-    folder_name,
-    is_whole,
-    recipe_for,
-    write_manifest,
-)
-from mistral_serve.checkpoint.prepared.shards import require_room, write_shards
-from mistral_serve.checkpoint.prepared.staging import discard, one_writer, staged
+from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, files_matching, find_checkpoint, portable_files
+from mistral_serve.checkpoint.prepared.manifest import Recipe, check_prepared, is_whole, recipe_for, write_manifest
+from mistral_serve.checkpoint.prepared.staging import one_writer, staged
 from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.errors import SetupError
-from mistral_serve.runtime.hardware import choose_device, choose_dtype
+from mistral_serve.quant import Matrices, Quantizer, quantizer_for
+from mistral_serve.runtime.hardware import choose_device
+from mistral_serve.schemas.model_config import is_quantized
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
+
+SHARD_BYTES = 1 << 30  # what is held in memory before it is written
 
 
 def prepare(settings: Settings, folder: Path) -> Path:
@@ -51,57 +43,12 @@ def prepare(settings: Settings, folder: Path) -> Path:
         if not _is_done(folder, recipe):
             with one_writer(folder.parent, wait=True):
                 if not _is_done(folder, recipe):
-                    _make(folder, source, recipe, settings)
+                    make_folder(folder, source, recipe, settings)
                     return folder
     except OSError as error:
         raise SetupError(f"cannot write {folder}: {error}") from None
     log.info("%s is already prepared", folder)
     return folder
-
-
-def prepared_folder(source: Checkpoint, settings: Settings) -> Path:
-    """The folder to load, found or made under `settings.prepared_dir`. If that volume is no use, the model's own."""
-    if source.revision is None and (source.folder / MANIFEST).exists():
-        return source.folder
-    recipe = recipe_for(source, settings.quantization, dtype_on_volume(settings))
-    folder = volume_of(settings) / folder_name(recipe)
-    try:
-        if not is_whole(folder, recipe):
-            # Loading afresh is no slower than waiting for the replica that is at work, and cannot hang on it.
-            with one_writer(folder.parent, wait=False):
-                if folder.exists() and not is_whole(folder, recipe):
-                    log.warning("%s is damaged, and is made again", folder)
-                    _save_edits(folder, source)
-                    discard(folder)
-                if not is_whole(folder, recipe):
-                    _make(folder, source, recipe, settings)
-        return folder
-    except BlockingIOError:
-        log.info("Another process is preparing a model in %s, so this start loads the original weights", folder.parent)
-    except OSError as error:
-        log.warning("prepared_dir: cannot write %s (%s), so this start loads the original weights", folder, error)
-    return fetch_weights(source, settings)
-
-
-def volume_of(settings: Settings) -> Path:
-    assert settings.prepared_dir
-    return Path(settings.prepared_dir).expanduser().resolve()
-
-
-def dtype_on_volume(settings: Settings) -> str:
-    """A volume's copy is made for the machine at hand."""
-    return str(choose_dtype(settings, choose_device(settings))).removeprefix("torch.")
-
-
-def _save_edits(copy: Path, source: Checkpoint) -> None:
-    """People mend a copy's template or stop tokens by hand. Damage can look the same, so it is only set aside."""
-    names = [path.name for path in portable_files(copy) if path.name != "config.json"]
-    _, changed, added = filecmp.cmpfiles(copy, source.folder, names, shallow=False)
-    if edited := changed + added:
-        kept = tempfile.mkdtemp(prefix=f"{copy.name}-edits-", dir=copy.parent)
-        for name in edited:
-            shutil.copy(copy / name, kept)
-        log.warning("These files differed from the model's own, and are kept in %s: %s", kept, ", ".join(edited))
 
 
 def _is_done(folder: Path, recipe: Recipe) -> bool:
@@ -120,7 +67,7 @@ def _is_done(folder: Path, recipe: Recipe) -> bool:
     return False
 
 
-def _make(folder: Path, source: Checkpoint, recipe: Recipe, settings: Settings) -> None:
+def make_folder(folder: Path, source: Checkpoint, recipe: Recipe, settings: Settings) -> None:
     fetch_weights(source, settings)
     log.info("Preparing %s (%s, %s) in %s", source.name, recipe.quantization, recipe.dtype, folder)
     try:
@@ -139,13 +86,13 @@ def _write_model(source: Checkpoint, folder: Path, recipe: Recipe, settings: Set
     model = matrices.config
     if model.is_packed:
         files = weight_files(source.folder) + files_matching(source.folder, [INDEX])
-        require_room(folder, sum(path.stat().st_size for path in files))
+        _require_room(folder, sum(path.stat().st_size for path in files))
         for path in files:
             shutil.copyfile(path, folder / path.name)
         return
 
-    dtype, quantizer = getattr(torch, recipe.dtype), quant.quantizer(model, recipe.quantization)
-    write_shards(matrices, quantizer, folder, dtype, choose_device(settings))
+    dtype, quantizer = getattr(torch, recipe.dtype), quantizer_for(model, recipe.quantization)
+    _write_shards(matrices, quantizer, folder, dtype, choose_device(settings))
     config = model.source
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
         section.pop("torch_dtype", None)
@@ -154,3 +101,50 @@ def _write_model(source: Checkpoint, folder: Path, recipe: Recipe, settings: Set
     if quantizer:
         config["quantization_config"] = quantizer.quantization_config(model.vision_modules, dtype).to_dict()
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_shards(
+    source: Matrices, quantizer: Quantizer | None, folder: Path, dtype: torch.dtype, device: torch.device
+) -> None:
+    shards = _plan(source, quantizer, dtype)
+    weight_map: dict[str, str] = {}
+    total = sum(sum(shard.values()) for shard in shards)
+    _require_room(folder, total)
+    interval = 0.1 if sys.stderr.isatty() else 10  # a container's log keeps every update
+    with tqdm(desc="Preparing", total=total, unit="B", unit_scale=True, delay=0, mininterval=interval) as progress:
+        for number, shard in enumerate(shards, start=1):
+            tensors: dict[str, torch.Tensor] = {}
+            for key, size in shard.items():
+                values = source.read(key, device).expanded()
+                if quantizer and is_quantized(key):
+                    tensors |= quantizer.to_stored(key, quantizer.quantize(values, dtype, device), dtype)
+                else:
+                    tensors[key] = values.to("cpu", dtype if values.is_floating_point() else values.dtype)
+                progress.update(size)
+            path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
+            try:
+                save_file(tensors, path, metadata={"format": "pt"})
+            except SafetensorError as error:  # how it reports a full disk
+                raise OSError(str(error)) from None
+            # It writes through a private temporary file, and a replica may run as another user.
+            path.chmod(folder.stat().st_mode & 0o666)
+            weight_map |= dict.fromkeys(tensors, path.name)
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2))
+
+
+def _plan(source: Matrices, quantizer: Quantizer | None, dtype: torch.dtype) -> list[dict[str, int]]:
+    """For each new shard, its weights' bytes by their keys, give or take the header. No weight is read for it."""
+    shards: list[dict[str, int]] = [{}]
+    for key in source.keys:
+        each = quantizer.bytes_per_weight(dtype.itemsize) if quantizer and is_quantized(key) else dtype.itemsize
+        size = int(math.prod(source.stored(key).shape) * each)
+        if shards[-1] and size + sum(shards[-1].values()) > SHARD_BYTES:
+            shards.append({})
+        shards[-1][key] = size
+    return shards
+
+
+def _require_room(folder: Path, size: int) -> None:
+    """Or each start on a small volume would quantize for minutes, and only then give up."""
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(errno.ENOSPC, f"the model needs {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.errors import InvalidRequest, SetupError
 from mistral_serve.runtime.cards import CARDS, OTHER_NAMES
-from mistral_serve.schemas.model_config import ModelConfig
-from mistral_serve.settings import WEIGHTS, Settings
+from mistral_serve.settings import WEIGHTS
 
 if TYPE_CHECKING:
-    from mistral_serve.checkpoint.capacity import Capacity
+    from mistral_serve.checkpoint.budget import Budget
 
 SIZING = ("kv_cache_tokens", "max_batch_size", "expand_weights")
 DEFAULT_TOKENS = 4096
@@ -38,35 +37,37 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mistral_serve.checkpoint.capacity import Capacity, cards_that_fit, config_of  # imports torch
+    # These import torch.
+    from mistral_serve.checkpoint.budget import Budget
+    from mistral_serve.checkpoint.config import config_of
 
     if args.tokens < 1:
         raise InvalidRequest("--tokens", "must be at least 1")
     settings = read_settings(args)
     config = config_of(settings)
     if args.gpu == "all":
-        print(_table(config, settings, args.tokens))
+        print(_table({card: Budget.of_card(gib, config, settings) for card, gib in CARDS.items()}, args.tokens))
         return
     if args.gpu:
         gib = CARDS.get(args.gpu) or float(args.gpu.removesuffix("GiB"))
-        device, capacity = f"one {args.gpu} card", Capacity.of_card(gib, config, settings)
+        device, budget = f"one {args.gpu} card", Budget.of_card(gib, config, settings)
     else:
-        capacity = Capacity.here(config, settings)
-        device = "this machine's GPU" if capacity.budget.on_gpu else "this machine's CPU"
-        if not capacity.budget.on_gpu and "model" not in settings.model_fields_set:
+        budget = Budget.here(config, settings)
+        device = "this machine's GPU" if budget.on_gpu else "this machine's CPU"
+        if not budget.on_gpu and "model" not in settings.model_fields_set:
             raise SetupError("There is no GPU here, and the default model needs one. Try --gpu A100, or --gpu all.")
 
-    if capacity.shortfall:
-        fitting = cards_that_fit(CARDS, config, settings)
+    if budget.shortfall:
+        fitting = budget.cards_that_fit(CARDS)
         advice = f"It fits on: {', '.join(fitting)}." if fitting else "It fits on none of the cards known by name."
-        raise SetupError(f"{settings.model} does not fit on {device}: {capacity.shortfall}. {advice}")
-    print(f"{settings.model} on {device}, with {_size(capacity.free)} free\n")
-    print(_report(capacity, args.tokens))
+        raise SetupError(f"{settings.model} does not fit on {device}: {budget.shortfall}. {advice}")
+    print(f"{settings.model} on {device}, with {_size(budget.free)} free\n")
+    print(_report(budget, args.tokens))
 
 
-def _report(capacity: "Capacity", tokens: int) -> str:
-    budget, callers = capacity.budget, capacity.callers(tokens)
-    cache = _size(capacity.cache_tokens * budget.token_bytes)
+def _report(budget: "Budget", tokens: int) -> str:
+    callers = budget.callers(tokens)
+    cache = _size(budget.cache_tokens * budget.token_bytes)
     limit = ""
     if callers == budget.settings.max_batch_size:
         limit = " (the limit is --max-batch-size)"
@@ -74,12 +75,12 @@ def _report(capacity: "Capacity", tokens: int) -> str:
         limit = " (that is more than the context)"
     report = (
         f"Weights  {_size(budget.weight_bytes)}\n"
-        f"Cache    {cache}, which is {capacity.cache_tokens:,} tokens of {budget.token_bytes / 1024:g} KiB\n"
-        f"Context  {capacity.context:,} tokens\n"
+        f"Cache    {cache}, which is {budget.cache_tokens:,} tokens of {budget.token_bytes / 1024:g} KiB\n"
+        f"Context  {budget.context:,} tokens\n"
         f"Callers  {callers} at once, of {tokens:,} tokens each{limit}"
     )
-    least = capacity.with_most_copies()
-    if least.cache_tokens < capacity.cache_tokens:
+    least = budget.with_most_copies()
+    if least.cache_tokens < budget.cache_tokens:
         report += (
             f"\n\nIf expanded copies of the weights prove faster, they take up to {_size(least.copy_bytes)}."
             f"\nThat leaves {least.cache_tokens:,} tokens and {least.callers(tokens)} callers. "
@@ -88,18 +89,15 @@ def _report(capacity: "Capacity", tokens: int) -> str:
     return report
 
 
-def _table(config: ModelConfig, settings: Settings, tokens: int) -> str:
-    from mistral_serve.checkpoint.capacity import Capacity
-
+def _table(budgets: dict[str, "Budget"], tokens: int) -> str:
     rows = [["Card", "Free", "Weights", "Cache tokens", "Context", f"Callers of {tokens:,} tokens"]]
-    for card, gib in CARDS.items():
-        most = Capacity.of_card(gib, config, settings)
+    for card, most in budgets.items():
         held = ["does not fit", "", ""]
         if not most.shortfall:
             least = most.with_most_copies()
             cache = _span(least.cache_tokens, most.cache_tokens)
             held = [cache, f"{most.context:,}", _span(least.callers(tokens), most.callers(tokens))]
-        rows.append([card, _size(most.free), _size(most.budget.weight_bytes), *held])
+        rows.append([card, _size(most.free), _size(most.weight_bytes), *held])
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

@@ -12,8 +12,7 @@ from mistral_serve.settings import DEFAULT_MODEL
 
 
 def check_offline(deployment: Deployment) -> None:
-    from mistral_serve.checkpoint.capacity import DEFAULT_MODEL_CONFIG
-    from mistral_serve.checkpoint.config import parse_config
+    from mistral_serve.checkpoint.config import DEFAULT_MODEL_CONFIG, parse_config
 
     model = deployment.settings.model
     if model == DEFAULT_MODEL:
@@ -68,13 +67,13 @@ def _require_access(deployment: Deployment, model: HubModel) -> None:
 
 
 def _require_room(deployment: Deployment, config: ModelConfig) -> None:
-    from mistral_serve.checkpoint.capacity import Capacity, cards_that_fit
+    from mistral_serve.checkpoint.budget import Budget
 
-    settings = deployment.settings
-    if shortfall := Capacity.of_card(CARDS[deployment.gpu], config, settings).shortfall:
-        fitting = cards_that_fit(GPUS, config, settings)
+    budget = Budget.of_card(CARDS[deployment.gpu], config, deployment.settings)
+    if shortfall := budget.shortfall:
+        model, fitting = deployment.settings.model, budget.cards_that_fit(GPUS)
         advice = f"Choose {' or '.join(fitting)}." if fitting else "No GPU of the platform has that much."
-        raise SetupError(f"--gpu: {settings.model} does not fit on the {deployment.gpu}: {shortfall}. {advice}")
+        raise SetupError(f"--gpu: {model} does not fit on the {deployment.gpu}: {shortfall}. {advice}")
 
 
 def _is_on_volume(deployment: Deployment) -> bool:
