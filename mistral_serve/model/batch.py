@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve.kernels import Kernels
-from mistral_serve.model.attention import Attend, gather_prefill
+from mistral_serve.kernels.plain import Attend, gather_prefill
 from mistral_serve.runtime.hardware import upload
 from mistral_serve.schemas.paging import PADDING_BLOCK, blocks_for, slot_of
 

@@ -16,10 +16,8 @@ from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels import Kernels, plain
 from mistral_serve.kernels.gpu import nf4_matmul, paged_attention
-from mistral_serve.kernels.gpu.add_norm import add_norm
 from mistral_serve.kernels.gpu.choice import gpu_kernels
-from mistral_serve.kernels.gpu.rope import rope_and_store
-from mistral_serve.kernels.gpu.swiglu import swiglu
+from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
 from mistral_serve.model.batch import POSITION, TABLE, Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner

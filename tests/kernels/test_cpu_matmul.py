@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.kernels.cpu.matmul import Matmuls
 from mistral_serve.quant import nf4
 from mistral_serve.quant.unquantized import Dense
 from mistral_serve.runtime import hardware
@@ -19,7 +18,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(params=TARGETS)
 def matmuls(request):
-    return Matmuls(variant(request.param))
+    return variant(request.param)
 
 
 def quantized(outputs, inputs):
@@ -73,7 +72,7 @@ def test_the_head_is_computed_in_float32(matmuls, rows, outputs, inputs):
 
 def test_in_bfloat16_only_the_results_are_rounded():
     """For this CPU's own instructions, since the head has a variant for AVX512-BF16."""
-    narrow, wide = Matmuls(Library(torch.bfloat16)), Matmuls(variant("plain"))
+    narrow, wide = Library(torch.bfloat16), variant("plain")
     x, matrix, head = noise(7, 192).bfloat16(), quantized(70, 192), noise(101, 192).bfloat16()
     torch.testing.assert_close(narrow.nf4(matrix)(x), wide.nf4(matrix)(x.float()).bfloat16())
     torch.testing.assert_close(narrow.bfloat16(Dense(head))(x), (x.float() @ head.float().T).bfloat16())
@@ -96,7 +95,7 @@ def test_a_rows_result_depends_neither_on_its_neighbours_nor_on_the_threads(matm
 
 def test_every_variant_computes_the_same_integers(matmuls):
     matrix, x = quantized(64, 256), noise(5, 256)
-    assert worst_row(matmuls.nf4(matrix)(x), Matmuls(variant("plain")).nf4(matrix)(x)) < 1e-6
+    assert worst_row(matmuls.nf4(matrix)(x), variant("plain").nf4(matrix)(x)) < 1e-6
 
 
 @pytest.mark.skipif(not hardware.cpu_has_bfloat16(), reason="bitsandbytes gives its advice only with AVX512-BF16")

@@ -5,7 +5,6 @@ import torch
 
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.kernels.cpu.operations import Operations
 from mistral_serve.schemas.paging import BLOCK_SIZE
 from tests.kernels.variants import noise, variant
 
@@ -24,7 +23,7 @@ def assert_rounded(actual, exact):
 @pytest.mark.parametrize(("rows", "width"), [(1, 5120), (9, 577)])
 def test_add_norm(library, rows, width):
     stream, update, weight = (part.to(library.dtype) for part in (*noise(2, rows, width), noise(width)))
-    added, normed = Operations(library).add_norm(stream, update, weight, 0.1)
+    added, normed = library.add_norm(stream, update, weight, 0.1)
     assert torch.equal(added, stream + update)
     assert_rounded(normed, plain.add_norm(added.float(), 0, weight.float(), 0.1)[1])
 
@@ -39,7 +38,7 @@ def test_rope_writes_its_slots_and_no_others(library, heads, kv_heads, dim, scal
     scales = torch.linspace(1, 3, 9).to(library.dtype) if scaled else None
     exact = plain.rope_and_store(qkv.float().clone(), *(part.float() for part in turn), slots, exact_cache, scales)
 
-    assert_rounded(Operations(library).rope_and_store(qkv, *turn, slots, cache, scales), exact)
+    assert_rounded(library.rope_and_store(qkv, *turn, slots, cache, scales), exact)
     assert_rounded(cache, exact_cache)
 
 
@@ -47,7 +46,7 @@ def test_swiglu_over_the_whole_range_of_gates(library):
     gates = torch.cat([torch.linspace(-100, 100, 2001), torch.tensor([-1e30, 1e30, torch.nan])]).repeat(3, 1)
     gate_up = torch.cat([gates, noise(*gates.shape)], dim=1).to(library.dtype)
     exact = plain.swiglu(gate_up.float()).to(library.dtype)
-    torch.testing.assert_close(Operations(library).swiglu(gate_up), exact, equal_nan=True)
+    torch.testing.assert_close(library.swiglu(gate_up), exact, equal_nan=True)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), SHAPES)
@@ -62,5 +61,5 @@ def test_attention_reads_each_rows_own_tokens_and_no_further(library, heads, kv_
     for table, position in zip(tables, positions, strict=True):
         slots = (table[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()
         cache.flatten(0, 1)[slots[position + 1 :]] = torch.nan
-    actual = Operations(library).decode_attention(queries, cache, tables, positions)
+    actual = library.decode_attention(queries, cache, tables, positions)
     torch.testing.assert_close(actual, exact.to(library.dtype), atol=1e-4, rtol=torch.finfo(library.dtype).eps)

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 
 from mistral_serve.kernels import JOBS, Kernels, Linear
-from mistral_serve.kernels.check import require_close
+from mistral_serve.kernels.check import Probes, require_close
 from mistral_serve.kernels.cpu.build import NoCompiler
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.kernels.cpu.matmul import Matmuls
-from mistral_serve.kernels.cpu.operations import Operations
-from mistral_serve.kernels.probes import Probes
-from mistral_serve.quant import Matrix
+from mistral_serve.quant import Matrix, nf4
+from mistral_serve.quant.unquantized import Dense
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -22,16 +20,16 @@ log = logging.getLogger(__name__)
 
 def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> Kernels:
     # Our 4-bit matmul rounds its inputs to 8 bits, which whoever asks for float32 does not want.
-    ours = _checked_matmuls(dtype) if settings.custom_kernels and settings.dtype != "float32" else None
+    ours = _checked_library(dtype) if settings.custom_kernels and settings.dtype != "float32" else None
     # Ours is made for the head's few rows. With those instructions, torch is faster on an unquantized model's prompts.
     leave_dense = dtype == torch.bfloat16 and hardware.cpu_has_bfloat16() and settings.quantization == "none"
-    fused = _checked_operations(ours.library, config) if ours and ours.library.dtype == dtype else {}
+    fused = _checked_operations(ours, config) if ours and ours.dtype == dtype else {}
     names = {job: "c" if operation in fused else "torch" for operation, job in JOBS.items()}
 
     def linear(matrix: Matrix) -> Linear:
         """The first matrix is a layer's, and names the matmul."""
         if ours and not leave_dense and (kernel := ours.by_layout.get(matrix.layout)):
-            names.setdefault("matmul", f"c-{ours.library.variant}")
+            names.setdefault("matmul", f"c-{ours.variant}")
             return kernel(matrix)
         names.setdefault("matmul", matrix.library)
         return matrix.for_inputs_in(dtype).matmul
@@ -39,24 +37,28 @@ def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> 
     return Kernels(linear, **fused, names=names)
 
 
-def _checked_matmuls(dtype: torch.dtype) -> Matmuls | None:
-    cost = "so answers are many times slower"
+def _checked_library(dtype: torch.dtype) -> Library | None:
+    """Its matmuls are held to float32, on shapes that fill no tile and no pass of rows evenly."""
+    generator = torch.Generator().manual_seed(0)
+    matrix, x = nf4.random_matrix((150, 320), generator), torch.randn(71, 320, generator=generator)
+    exact, cost = nf4.plainly_expanded(matrix), "so answers are many times slower"
     try:
-        matmuls = Matmuls(Library(dtype))
-        matmuls.check()
+        library = Library(dtype)
+        require_close(library.nf4(matrix)(x), x @ exact.T)
+        require_close(library.bfloat16(Dense(exact.bfloat16()))(x), x @ exact.T)
     except NoCompiler:
         log.warning("There is no C compiler for the 4-bit kernel, %s. Install gcc: apt install gcc libc6-dev", cost)
     except Exception as error:
         log.warning("The 4-bit kernel is off, %s. It needs gcc, with OpenMP and the C headers: %s", cost, error)
     else:
-        return matmuls
+        return library
     return None
 
 
 def _checked_operations(library: Library, config: ModelConfig) -> dict[str, Any]:
-    operations, probes, right = Operations(library), Probes(config, torch.device("cpu"), library.dtype, blocks=3), {}
+    probes, right = Probes(config, torch.device("cpu"), library.dtype, blocks=3), {}
     for operation, job in JOBS.items():
-        kernel, twin = getattr(operations, operation), getattr(Kernels(), operation)
+        kernel, twin = getattr(library, operation), getattr(Kernels(), operation)
         probe = getattr(probes, operation)(rows=9)
         try:
             require_close(probe(kernel)(), probe(twin)())

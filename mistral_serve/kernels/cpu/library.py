@@ -1,12 +1,18 @@
-"""The C functions, as Python calls them. A call releases the GIL."""
+"""The C kernels, as Python calls them. A call releases the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_float, c_int, c_long, c_void_p
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mistral_serve.kernels import Linear
 from mistral_serve.kernels.cpu import build
+from mistral_serve.quant.nf4 import Matrix4bit
+from mistral_serve.quant.unquantized import Dense
+from mistral_serve.runtime import hardware
 
 _SIGNATURES = {
     "variant": (c_char_p, []),
@@ -23,18 +29,78 @@ _SIGNATURES = {
 
 
 class Library:
+    """Its matmuls share one scratch space, so they are for one thread at a time.
+
+    The other operations have the names and the meanings of their twins in `Kernels`, and need the library's type.
+    In torch they are dozens of calls, which dominate a small model's step.
+    """
+
     def __init__(self, dtype: torch.dtype, target: tuple[str, ...] = build.NATIVE) -> None:
         """Its activations are in bfloat16 if `dtype` is that, and else in float32."""
         self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
-        self.functions = build.load_library((*target, "-DBFLOAT16") if dtype == torch.bfloat16 else target)
+        self._functions = build.load_library((*target, "-DBFLOAT16") if dtype == torch.bfloat16 else target)
         for name, (result, arguments) in _SIGNATURES.items():
-            function = getattr(self.functions, name)
+            function = getattr(self._functions, name)
             function.restype, function.argtypes = result, arguments
-        self.variant: str = self.functions.variant().decode()
+        self.variant: str = self._functions.variant().decode()
+        self.by_layout: dict[str | None, Callable[[Any], Linear]] = {"nf4": self.nf4, "bfloat16": self.bfloat16}
+        self._scratch = torch.empty(0, dtype=torch.uint8)
 
-    def run(self, name: str, tensors: Sequence[Tensor | None], *sizes: float) -> None:
+    def nf4(self, matrix: Matrix4bit) -> Linear:
+        """The layer holds the same 4 bits in another order, so the matrix can go."""
+        outputs, inputs = matrix.shape
+        tiles = hardware.empty_on_huge_pages((self._functions.tiles_bytes(outputs, inputs),), torch.uint8)
+        self._run("nf4_pack", [matrix.packed, matrix.absmax.bfloat16(), tiles], outputs, inputs)
+        return partial(self._multiply, "nf4_matmul", tiles, outputs, inputs, self._functions.scratch_bytes(1, inputs))
+
+    def bfloat16(self, matrix: Dense) -> Linear:
+        outputs, inputs = matrix.shape
+        return partial(self._multiply, "bfloat16_matmul", matrix.values, outputs, inputs, inputs * 4)  # in float32
+
+    def add_norm(self, stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        rows, width = stream.shape
+        added, normed = stream.new_empty(rows, width), stream.new_empty(rows, width)
+        self._run("add_norm", [stream, update, weight, added, normed], eps, rows, width)
+        return added, normed
+
+    def rope_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: Tensor, scales: Tensor | None
+    ) -> Tensor:
+        kv_heads, dim = cache.shape[2] // 2, cache.shape[3]
+        tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
+        queries = qkv.new_empty(tokens, heads, dim)
+        self._run("rope_and_store", [qkv, cos, sin, slots, cache, scales, queries], tokens, heads, kv_heads, dim)
+        return queries
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+        product = gate_up.new_empty(rows, width)
+        self._run("swiglu", [gate_up, product], rows, width)
+        return product
+
+    def decode_attention(self, queries: Tensor, cache: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
+        rows, heads, dim = queries.shape
+        kv_heads, output = cache.shape[2] // 2, queries.new_empty(rows, heads, dim)
+        tensors = [queries, cache, tables, positions, output]
+        self._run("paged_attention", tensors, *tables.shape, kv_heads, heads // kv_heads, dim)
+        return output
+
+    def _multiply(self, kernel: str, weights: Tensor, outputs: int, inputs: int, row_scratch: int, x: Tensor) -> Tensor:
+        """A step calls this hundreds of times, and even a `to` that changes nothing takes microseconds."""
+        if x.dtype != self.dtype:
+            return self._multiply(kernel, weights, outputs, inputs, row_scratch, x.to(self.dtype)).to(x.dtype)
+        rows, width = x.shape
+        if width != inputs:  # C would read past its end
+            raise ValueError(f"a matrix with {inputs} inputs was given {width}")
+        if self._scratch.nbytes < rows * row_scratch:
+            self._scratch = torch.empty(rows * row_scratch, dtype=torch.uint8)
+        y = x.new_empty(rows, outputs)
+        self._run(kernel, [weights, x, y, self._scratch], rows, outputs, inputs)
+        return y
+
+    def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: float) -> None:
         """Every kernel takes its tensors, then their sizes, then the number of threads, which is torch's."""
         # What a kernel writes to is contiguous already.
         dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in dense]
-        getattr(self.functions, name)(*pointers, *sizes, torch.get_num_threads())
+        getattr(self._functions, name)(*pointers, *sizes, torch.get_num_threads())

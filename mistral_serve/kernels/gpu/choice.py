@@ -12,11 +12,10 @@ from typing import Any
 import torch
 
 from mistral_serve.kernels import JOBS, Kernels, Linear
-from mistral_serve.kernels.gpu.guard import guarded
+from mistral_serve.kernels.check import Probes
 from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, Heat, Matmul, Shape, choose_matmuls
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
-from mistral_serve.kernels.probes import Probes
 from mistral_serve.quant import Matrix, held_format
 from mistral_serve.quant.nf4 import BLOCK
 from mistral_serve.runtime import hardware
@@ -28,6 +27,8 @@ log = logging.getLogger(__name__)
 CHECKED_ROWS, TIMED_ROWS = (1, 5, 64), 5
 PROBED_BLOCKS = 72  # enough for attention to split a row many times
 TIMED_CALLS = 20  # one takes microseconds, less than the clock's own overhead
+
+Operation = Callable[..., Any]
 
 
 def gpu_kernels(
@@ -52,13 +53,35 @@ def gpu_kernels(
         choice = matmuls.get(matrix.shape) if matrix.layout == "nf4" else None
         if choice is None:
             return matrix.matmul
-        return guarded("matmul", choice.linear(matrix, dtype), matrix.matmul, BITSANDBYTES, names)
+        return _guarded("matmul", choice.linear(matrix, dtype), matrix.matmul, BITSANDBYTES, names)
 
     for operation, kernel in fused.items():
-        fused[operation] = guarded(JOBS[operation], kernel, getattr(Kernels(), operation), "torch", names)
+        fused[operation] = _guarded(JOBS[operation], kernel, getattr(Kernels(), operation), "torch", names)
     # Only bitsandbytes' time grows over the first few rows.
     cheap = all(choice.name_for(rows) != BITSANDBYTES for choice in matmuls.values() for rows in (2, 5))
     return Kernels(linear, **fused, extra_rows_are_cheap=cheap, names=names)
+
+
+def _guarded(job: str, kernel: Operation, twin: Operation, twin_name: str, names: dict[str, str]) -> Operation:
+    """A kernel that passed its check can still fail later, as when its compiler meets a full disk. Its twin takes over.
+
+    `names` says what does each job. It is kept up to date, and all of a job's kernels give way together.
+    """
+
+    def call(*arguments: Any) -> Any:
+        if names[job] == twin_name:
+            return twin(*arguments)
+        try:
+            return kernel(*arguments)
+        except torch.OutOfMemoryError:
+            raise  # the twin would need more
+        except Exception as error:
+            result = twin(*arguments)  # if this fails too, the kernel was not to blame
+            log.warning("For %s, %s takes over from Triton, which failed: %r", job, twin_name, error)
+            names[job] = twin_name
+            return result
+
+    return call
 
 
 def _new_race(config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype) -> Race:
@@ -101,10 +124,8 @@ def _repeated(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
 
 
 def _fused_kernels() -> dict[str, Any]:
-    from mistral_serve.kernels.gpu.add_norm import add_norm
+    from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
     from mistral_serve.kernels.gpu.paged_attention import paged_attention
-    from mistral_serve.kernels.gpu.rope import rope_and_store
-    from mistral_serve.kernels.gpu.swiglu import swiglu
 
     return dict(zip(JOBS, (add_norm, rope_and_store, swiglu, paged_attention), strict=True))
 

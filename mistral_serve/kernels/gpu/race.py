@@ -9,8 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from mistral_serve.kernels.check import require_close
-from mistral_serve.kernels.probes import Work
+from mistral_serve.kernels.check import Work, require_close
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,35 @@
 # mypy: disable-error-code="no-untyped-def"
-"""RoPE on queries and keys, and the write of keys and values to the cache, in one launch."""
+"""What lies between a layer's matmuls, each in one launch. Each has the name and the meaning of its plain twin."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-HEADS_AT_ONCE = 16
+HEADS_AT_ONCE = 16  # that a program of RoPE takes
+COLUMNS = 1024  # that a program of SwiGLU takes
+
+
+def add_norm(stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rows, width = stream.shape
+    stream, update = stream.contiguous(), update.contiguous()
+    added, normed = torch.empty_like(stream), torch.empty_like(stream)
+    _add_norm[(rows,)](stream, update, weight, added, normed, eps, width, triton.next_power_of_2(width), num_warps=8)
+    return added, normed
+
+
+@triton.jit
+def _add_norm(stream, update, weight, added, normed, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    columns = tl.arange(0, PADDED)
+    at, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    total = tl.load(stream + at, real, 0.0).to(tl.float32) + tl.load(update + at, real, 0.0).to(tl.float32)
+    total = total.to(added.dtype.element_ty)  # the norm is of what the stream will hold
+    tl.store(added + at, total, real)
+
+    values = total.to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps)
+    values *= tl.load(weight + columns, real, 0.0).to(tl.float32)
+    tl.store(normed + at, values.to(normed.dtype.element_ty), real)
 
 
 def rope_and_store(
@@ -50,3 +74,19 @@ def _rope_and_store(
     to_cache = cache + (tl.load(slots + token * slot_stride) * 2 * KV_HEADS + head - HEADS) * 2 * HALF + pair
     tl.store(to_cache, new_first, real & (head >= HEADS))
     tl.store(to_cache + HALF, new_second, real & (head >= HEADS))
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    product = gate_up.new_empty(rows, width)
+    _swiglu[rows, triton.cdiv(width, COLUMNS)](gate_up.contiguous(), product, width, COLUMNS)
+    return product
+
+
+@triton.jit
+def _swiglu(gate_up, product, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, real, 0.0).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, real, 0.0).to(tl.float32)
+    tl.store(product + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(product.dtype.element_ty), real)
