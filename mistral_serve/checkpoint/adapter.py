@@ -47,7 +47,8 @@ class AdapterConfig(BaseModel, frozen=True):
 def read_adapter_config(folder: Path) -> AdapterConfig:
     source = read_optional_json(folder / ADAPTER_CONFIG)
     for option in sorted(source, key=lambda option: option != "peft_type"):
-        if not _is_supported(option, source[option]):
+        known = option in _NEEDING_NOTHING or option in AdapterConfig.model_fields
+        if source[option] and not (known or source[option] in _ALLOWED_VALUES.get(option, [])):
             raise SetupError(
                 f"model: its adapter has {option} = {json.dumps(source[option]):.80}, which this engine cannot merge. "
                 "Merge it with PEFT's merge_and_unload(), save the result, and name that folder."
@@ -56,11 +57,6 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
         return AdapterConfig.model_validate(source)
     except ValidationError as error:
         raise SetupError(f"model: its {ADAPTER_CONFIG} cannot be read: {first_mistake(error)}") from None
-
-
-def _is_supported(option: str, value: Any) -> bool:
-    known = option in _NEEDING_NOTHING or option in AdapterConfig.model_fields
-    return known or not value or value in _ALLOWED_VALUES.get(option, [])
 
 
 def combined_folder(base: Path, adapter: Path, files: list[Path]) -> Path:

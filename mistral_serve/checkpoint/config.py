@@ -3,28 +3,26 @@
 It is read here, and not by transformers, whose import takes longer than all else that a text answer needs.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint
 from mistral_serve.errors import SetupError, first_mistake
-from mistral_serve.quant import FORMATS, held_format, stored_format
+from mistral_serve.quant import held_format, stored_format
 from mistral_serve.schemas.model_config import ModelConfig, QueryScale, Yarn
-from mistral_serve.schemas.model_files import read_optional_json
 from mistral_serve.settings import DEFAULT_MODEL, Settings
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     decoder: str  # the type of its text decoder, where the config names none
     vision_modules: tuple[str, ...] = ()
     ties_from_outside: bool = False  # whether the outer config can tie a head that the text config calls separate
 
 
-@dataclass(frozen=True)
-class DecoderType:
+class DecoderType(NamedTuple):
     # What transformers assumes where a config is silent. Its older releases saved only what differs from these.
     defaults: dict[str, Any]
     scales_queries: bool = False
@@ -97,6 +95,11 @@ class _Tower(BaseModel):
     intermediate_size: PositiveInt = 4096
     num_hidden_layers: PositiveInt = 24
 
+    def parameters(self, text_width: int) -> int:
+        layer = self.hidden_size * (4 * self.hidden_size + 3 * self.intermediate_size)
+        projector = 4 * self.hidden_size**2 + (self.hidden_size + text_width) * text_width
+        return self.num_hidden_layers * layer + projector
+
 
 class _File(BaseModel):
     model_type: str | None = None
@@ -115,7 +118,10 @@ def config_of(settings: Settings) -> ModelConfig:
 
 
 def servable_config(checkpoint: Checkpoint, settings: Settings) -> ModelConfig:
-    config = parse_config(read_optional_json(checkpoint.folder / "config.json"))
+    try:
+        config = parse_config(json.loads((checkpoint.folder / "config.json").read_bytes()))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"model: its config.json cannot be read: {error}") from None
     if checkpoint.adapter:  # the merged weights are new ones, whatever their base is stored in
         return replace(config, is_packed=False)
     if config.is_packed and settings.quantization == "none":
@@ -128,10 +134,8 @@ def parse_config(source: Any) -> ModelConfig:
     try:
         file = _File.model_validate(source)
         if file.model_type not in FAMILIES:
-            raise SetupError(
-                f"model: its architecture, {file.model_type}, is not supported; "
-                f"choose one of type {', '.join(FAMILIES)}"
-            )
+            ours = ", ".join(FAMILIES)
+            raise SetupError(f"model: its architecture, {file.model_type}, is not supported; choose one of type {ours}")
         family = FAMILIES[file.model_type]
         given = {"model_type": family.decoder, "tie_word_embeddings": file.tie_word_embeddings}
         given |= (file.text_config or {}) if family.vision_modules else source
@@ -141,12 +145,9 @@ def parse_config(source: Any) -> ModelConfig:
         text = _Text.model_validate(decoder.defaults | given)
         yarn = Yarn.model_validate(text.rope) if text.rope_type == "yarn" else None
         query_scale = QueryScale.model_validate(text.rope) if decoder.scales_queries else None
-        stored = stored_format(quantization := file.quantization_config or {})
+        stored = stored_format(file.quantization_config or {})
     except ValidationError as error:
         raise SetupError(f"model: its config.json cannot be read: {first_mistake(error)}") from None
-    if stored is None:
-        known = ", ".join(kind.title for kind in FORMATS)
-        raise _unsupported(f"a quantization other than {known} ({quantization.get('quant_method')})")
     _refuse_what_would_be_computed_wrongly(file, text)
     return ModelConfig(
         model_type=file.model_type,
@@ -164,10 +165,10 @@ def parse_config(source: Any) -> ModelConfig:
         query_scale=query_scale,
         # transformers saves every Mistral3 as tied on the outside, so only its text config tells.
         tied_head=text.tie_word_embeddings or (family.ties_from_outside and file.tie_word_embeddings),
-        quantization=quantization,
+        quantization=file.quantization_config or {},
         is_packed=stored.is_packed,
         vision_modules=family.vision_modules,
-        vision_parameters=_vision_parameters(file.vision_config, text.hidden_size) if family.vision_modules else 0,
+        vision_parameters=file.vision_config.parameters(text.hidden_size) if family.vision_modules else 0,
         source=source,
     )
 
@@ -188,9 +189,3 @@ def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text) -> None:
 
 def _unsupported(feature: str) -> SetupError:
     return SetupError(f"model: it has {feature}, which this engine does not support; choose another model")
-
-
-def _vision_parameters(tower: _Tower, text_width: int) -> int:
-    layer = tower.hidden_size * (4 * tower.hidden_size + 3 * tower.intermediate_size)
-    projector = 4 * tower.hidden_size**2 + (tower.hidden_size + text_width) * text_width
-    return tower.num_hidden_layers * layer + projector

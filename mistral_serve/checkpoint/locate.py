@@ -21,6 +21,7 @@ SMALL_FILES = [*CONFIG_FILES, SYSTEM_PROMPT]
 # Not *.safetensors: Mistral's repositories hold the same weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = "model*.safetensors"
 OTHER_FORMATS = {"*.gguf": "GGUF, llama.cpp's format", "consolidated*.safetensors": "Mistral's own layout"}
+_THINKING = re.compile(rb"\[THINK\]|<think>")
 _NAME_ANOTHER = f"Name the same model in transformers' layout, with config.json and {WEIGHT_FILES}."
 
 
@@ -108,7 +109,7 @@ def folder_fingerprint(folder: Path) -> list[tuple[str, int, int | str]]:
     only where it changes the answers: an adapter, and the system prompt of a model that thinks.
     """
     files = files_matching(folder, [*CONFIG_FILES, WEIGHT_FILES])
-    files += [path for path in files_matching(folder, [SYSTEM_PROMPT]) if _asks_for_thinking(path)]
+    files += [path for path in files_matching(folder, [SYSTEM_PROMPT]) if _THINKING.search(path.read_bytes())]
     stamps: list[tuple[str, int, int | str]]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     if not (folder / ADAPTER_CONFIG).is_file():
@@ -116,10 +117,6 @@ def folder_fingerprint(folder: Path) -> list[tuple[str, int, int | str]]:
     # All adapters of one training run have the same size, and an image or an archive may give them the same time.
     hashed = [(path.name, path.stat().st_size, sha256_of(path)) for path in files_matching(folder, [ADAPTER_WEIGHTS])]
     return [*stamps, *hashed]
-
-
-def _asks_for_thinking(system_prompt: Path) -> bool:
-    return bool(re.search(rb"\[THINK\]|<think>", system_prompt.read_bytes()))
 
 
 def _locate(model: HubModel) -> Checkpoint:

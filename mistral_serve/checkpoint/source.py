@@ -15,8 +15,7 @@ from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import Checkpoint
 from mistral_serve.checkpoint.prepared.manifest import check_prepared
 from mistral_serve.errors import SetupError
-from mistral_serve.quant import Matrices, Matrix, Quantizer, Tensors, quantizer_for
-from mistral_serve.quant.unquantized import Dense
+from mistral_serve.quant import Dense, Matrices, Matrix, Quantizer, Tensors, quantizer_for
 from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, ModelConfig, is_quantized, name_of
 from mistral_serve.settings import Settings
 

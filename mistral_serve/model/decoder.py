@@ -1,32 +1,30 @@
 """The text decoder's forward pass, as a function of tensors. It never reads a value back from the device."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.kernels import Kernels, Linear
+from mistral_serve.kernels import Kernels
 from mistral_serve.model.batch import Batch
 from mistral_serve.model.rope import Rope
 from mistral_serve.model.weights import Weights
 from mistral_serve.schemas.paging import BLOCK_SIZE
 
 
-@dataclass
 class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    def __init__(self, weights: Weights, kernels: Kernels, index: int) -> None:
+        self.attention_norm = weights.norm(f"layers.{index}.input_layernorm")
+        self.qkv = kernels.linear(weights.layer_matrix(index, "qkv"))
+        self.out = kernels.linear(weights.layer_matrix(index, "out"))
+        self.mlp_norm = weights.norm(f"layers.{index}.post_attention_layernorm")
+        self.gate_up = kernels.linear(weights.layer_matrix(index, "gate_up"))
+        self.down = kernels.linear(weights.layer_matrix(index, "down"))
 
 
 class Decoder:
     def __init__(self, weights: Weights, kernels: Kernels) -> None:
         self.config, self.device, self.dtype, self.kernels = weights.config, weights.device, weights.dtype, kernels
-        self.layers = [_load_layer(weights, kernels, index) for index in range(self.config.layers)]
+        self.layers = [Layer(weights, kernels, index) for index in range(self.config.layers)]
         self.norm = weights.norm("norm")
         self.embeddings, head = weights.embeddings_and_head()
         self.head = kernels.linear(head)
@@ -68,20 +66,6 @@ class Decoder:
         for tokens, embeddings in batch.images:
             embedded.index_copy_(0, tokens, embeddings)
         return embedded
-
-
-def _load_layer(weights: Weights, kernels: Kernels, index: int) -> Layer:
-    def linear(role: str) -> Linear:
-        return kernels.linear(weights.layer_matrix(index, role))
-
-    return Layer(
-        attention_norm=weights.norm(f"layers.{index}.input_layernorm"),
-        qkv=linear("qkv"),
-        out=linear("out"),
-        mlp_norm=weights.norm(f"layers.{index}.post_attention_layernorm"),
-        gate_up=linear("gate_up"),
-        down=linear("down"),
-    )
 
 
 def _attend(batch: Batch, queries: Tensor, cache: Tensor) -> Tensor:

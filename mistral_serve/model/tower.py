@@ -5,8 +5,7 @@ for one full-size picture Pixtral's would be 279 MiB of zeros, and would rule ou
 """
 
 import copy
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ class Tower:
 
     def __init__(self, weights: Weights) -> None:
         self.device, self._dtype, self._config = weights.device, weights.dtype, weights.config
-        self._kind = _KINDS[weights.config.model_type]
+        self._build, self._encode = _KINDS[weights.config.model_type]
         self._states = [weights.vision_module(name) for name in weights.config.vision_modules]
         self.modules: list[Any] = []
 
@@ -34,7 +33,7 @@ class Tower:
         import transformers
 
         config = transformers.CONFIG_MAPPING[self._config.model_type].from_dict(copy.deepcopy(self._config.source))
-        modules = self._kind.build(config)
+        modules = self._build(config)
         for module, state in zip(modules, self._states, strict=True):
             missing = module.load_state_dict(state, strict=False, assign=True).missing_keys
             if missing:
@@ -43,7 +42,7 @@ class Tower:
 
     def encode(self, pixels: np.ndarray) -> Encoding:
         tower, projector = self.modules
-        return self._kind.encode(tower, projector, torch.tensor(pixels[None]).to(self.device, self._dtype))
+        return self._encode(tower, projector, torch.tensor(pixels[None]).to(self.device, self._dtype))
 
 
 def _build_pixtral(config: Any) -> list[Any]:
@@ -89,10 +88,5 @@ def _encode_idefics3(tower: Any, connector: Any, pixels: Tensor) -> Encoding:
     return connector(tower.post_layernorm(hidden))[0]
 
 
-@dataclass(frozen=True)
-class _Kind:
-    build: Callable[[Any], list[Any]]  # the tower and the projector, with no weights yet
-    encode: Callable[[Any, Any, Tensor], Encoding]
-
-
-_KINDS = {"mistral3": _Kind(_build_pixtral, _encode_pixtral), "idefics3": _Kind(_build_idefics3, _encode_idefics3)}
+# By model type: what makes the tower and the projector, with no weights yet, and what runs them.
+_KINDS = {"mistral3": (_build_pixtral, _encode_pixtral), "idefics3": (_build_idefics3, _encode_idefics3)}

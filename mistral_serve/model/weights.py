@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve.errors import SetupError
-from mistral_serve.quant import Matrices, Matrix, held_format, quantizer_for
-from mistral_serve.quant.unquantized import Dense
+from mistral_serve.quant import Dense, Matrices, Matrix, held_format, quantizer_for
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, PROJECTIONS, name_of
 
@@ -26,7 +25,9 @@ class Weights:
         return weight
 
     def layer_matrix(self, layer: int, role: str) -> Matrix:
-        parts = [self._projection(f"layers.{layer}.{name}.weight") for name in PROJECTIONS[role]]
+        parts = [self._read(f"layers.{layer}.{name}.weight") for name in PROJECTIONS[role]]
+        if self._quantizer:
+            parts = [self._quantizer.quantize(part.expanded(), self.dtype, self.device) for part in parts]
         matrix = self._held.stack(parts) or Dense(self._joined(parts))
         _require_shape(matrix, self.config.matrix_shapes[role], f"{role} of layer {layer}")
         return matrix
@@ -46,10 +47,6 @@ class Weights:
 
     def _values(self, name: str) -> Tensor:
         return self._read(name).expanded().to(self.dtype, copy=True)
-
-    def _projection(self, name: str) -> Matrix:
-        stored = self._read(name)
-        return self._quantizer.quantize(stored.expanded(), self.dtype, self.device) if self._quantizer else stored
 
     def _table(self, name: str, what: str) -> Tensor:
         stored = self._read(name)

@@ -7,23 +7,30 @@ import torch
 
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import fp8, nf4, unquantized
-from mistral_serve.quant.base import Matrix, Quantizer, Tensors, WeightFormat
+from mistral_serve.quant.base import Dense, Matrix, Quantizer, Tensors, WeightFormat
 from mistral_serve.schemas.model_config import ModelConfig
+
+__all__ = ["Dense", "Matrix", "Quantizer", "Tensors"]
 
 # A tensor belongs to the first that owns it.
 FORMATS: list[type[WeightFormat]] = [nf4.Nf4, fp8.Fp8, unquantized.Unquantized]
 
 
-def stored_format(quantization: Mapping[str, Any]) -> WeightFormat | None:
+def stored_format(quantization: Mapping[str, Any]) -> WeightFormat:
     """The one that a config's `quantization_config` names."""
-    entries = (quantization or {"quant_method": "none"}).items()
-    return next((kind.model_validate(quantization) for kind in FORMATS if kind.named_by in entries), None)
+    for kind in FORMATS:
+        if kind.named_by in (quantization or {"quant_method": "none"}).items():
+            return kind.model_validate(quantization)
+    known = ", ".join(kind.title for kind in FORMATS)
+    raise SetupError(
+        f"model: it has a quantization other than those that this engine reads ({quantization.get('quant_method')}); "
+        f"choose a model that has one of: {known}"
+    )
 
 
 def held_format(config: ModelConfig, setting: str) -> WeightFormat:
     """That of the decoder's matrices in memory, under the `quantization` setting."""
-    stored = stored_format(config.quantization)
-    return stored if stored and config.is_packed else {kind.name: kind for kind in FORMATS}[setting]()
+    return stored_format(config.quantization) if config.is_packed else {kind.name: kind for kind in FORMATS}[setting]()
 
 
 def quantizer_for(config: ModelConfig, setting: str) -> Quantizer | None:

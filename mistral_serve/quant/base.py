@@ -1,7 +1,8 @@
 """What a weight format must know. Nothing outside its own file asks which one it has."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,20 +13,16 @@ from torch import Tensor
 Tensors = Mapping[str, Tensor]  # a checkpoint's, by their keys
 
 
-class Matrix:
+class Matrix(ABC):
     """A weight as its format holds it: a dataclass of tensors, which may still be views of a mapped file."""
 
     shape: tuple[int, ...]  # of its values: outputs and inputs, for a projection
+    layout: str | None = None  # the name by which our kernels know its bytes, if any can read them
     library: ClassVar[str] = "torch"  # whose `matmul` it is, for the log and the metrics
 
-    @property
-    def layout(self) -> str | None:
-        """The name by which our kernels know its bytes, if any can read them."""
-        return None
-
+    @abstractmethod
     def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
         """Its values. With no `dtype`, they are in one that loses nothing."""
-        raise NotImplementedError
 
     def matmul(self, x: Tensor) -> Tensor:
         """`x @ self.T` in the plain way, which serves wherever no kernel does."""
@@ -39,6 +36,23 @@ class Matrix:
         return replace(self, **{name: part.to(device) for name, part in vars(self).items() if torch.is_tensor(part)})
 
 
+@dataclass
+class Dense(Matrix):
+    """Plain values, into which every format expands."""
+
+    values: Tensor
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(self.values.shape)
+        self.layout = "bfloat16" if self.values.dtype == torch.bfloat16 and self.shape[-1] % 32 == 0 else None
+
+    def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.values.to(dtype=dtype)
+
+    def for_inputs_in(self, dtype: torch.dtype) -> Matrix:
+        return Dense(self.expanded(dtype))
+
+
 class WeightFormat(BaseModel):
     """Its fields are those of a config's `quantization_config`, so a variant that fails to validate is refused."""
 
@@ -47,17 +61,17 @@ class WeightFormat(BaseModel):
     named_by: ClassVar[tuple[str, object]]  # the entry of a `quantization_config` that means this format
     is_packed: ClassVar[bool] = False  # whether it is served as it is stored. Any other is expanded as it is read.
 
+    @abstractmethod
     def owns(self, key: str, tensors: Tensors) -> bool:
         """Whether a tensor is one of its weights, or belongs to one. By the keys alone, as reading may be slow."""
-        raise NotImplementedError
 
     def weight_key(self, key: str) -> str | None:
         """The key that an unquantized model has in place of one that it owns. None for scales and the like."""
         return key
 
+    @abstractmethod
     def read(self, key: str, tensors: Tensors) -> Matrix:
         """The weight of that unquantized key. It raises KeyError or ValueError if the tensors are damaged."""
-        raise NotImplementedError
 
     def stack(self, parts: list[Any]) -> Matrix | None:
         """A packed copy with the rows of all parts. None if it cannot hold them all, and they are then expanded."""
@@ -71,16 +85,17 @@ class WeightFormat(BaseModel):
 class Quantizer(WeightFormat):
     """A format that we also write."""
 
+    @abstractmethod
     def quantize(self, values: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix:
-        raise NotImplementedError
+        """The result is on `device`."""
 
     def protect_change(self, before: Matrix, after: Tensor, seed: int) -> None:
         """Alter `after` in place, if `quantize` would otherwise undo its small change from `before`."""
 
+    @abstractmethod
     def to_stored(self, key: str, matrix: Any, dtype: torch.dtype) -> dict[str, Tensor]:
         """The tensors that transformers would save for one of its matrices."""
-        raise NotImplementedError
 
+    @abstractmethod
     def quantization_config(self, vision_modules: tuple[str, ...], dtype: torch.dtype) -> Any:
         """transformers' own object for it, which leaves those modules and the head unquantized."""
-        raise NotImplementedError

@@ -7,8 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from mistral_serve.quant.base import Matrix, Tensors, WeightFormat
-from mistral_serve.quant.unquantized import Dense
+from mistral_serve.quant.base import Dense, Matrix, Tensors, WeightFormat
 
 # After a weight's key, in transformers' spelling and in vLLM's. The weight is multiplied by either.
 SCALES = ("_scale_inv", "_scale")

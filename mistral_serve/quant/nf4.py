@@ -49,11 +49,8 @@ class Matrix4bit(Matrix):
             raise ValueError(f"the 4-bit weights or their scales do not fill a matrix of shape {self.shape}")
         if self.absmax.device != self.packed.device or self.absmax.dtype != torch.float32:
             raise ValueError("the scales of 4-bit weights must be float32, on the same device")
-
-    @property
-    def layout(self) -> str | None:
-        """Our kernels read NF4 with rows of whole blocks of 64."""
-        return "nf4" if (self.quant_type, self.blocksize, self.shape[1] % BLOCK) == ("nf4", BLOCK, 0) else None
+        # Our kernels read rows of whole blocks of 64.
+        self.layout = "nf4" if (self.quant_type, self.blocksize, self.shape[1] % BLOCK) == ("nf4", BLOCK, 0) else None
 
     def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or torch.float32
@@ -94,7 +91,7 @@ class Nf4(Quantizer):
         return BYTES_PER_WEIGHT
 
     def quantize(self, values: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix4bit:
-        """Round to `dtype` and then to 4 bits, as transformers does. The result is on `device`.
+        """Round to `dtype` and then to 4 bits, as transformers does.
 
         Each block is quantized by itself, so pieces of whole blocks give the same bytes as the matrix at once.
         """

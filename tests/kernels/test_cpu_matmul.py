@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.quant import nf4
-from mistral_serve.quant.unquantized import Dense
+from mistral_serve.quant import Dense, nf4
 from mistral_serve.runtime import hardware
 from tests.kernels.variants import TARGETS, noise, variant, worst_row
 

@@ -27,14 +27,25 @@ def one_writer(parent: Path, wait: bool) -> Iterator[None]:
     Without `wait`, this raises BlockingIOError while another is at work.
     """
     parent.mkdir(parents=True, exist_ok=True)
-    with _locked(parent / _LOCK, wait):
-        try:
-            for leftover in list(parent.glob(f"{_PARTIAL}*")):
-                discard(leftover)
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                (parent / _LOCK).unlink()
+    # Only the kernel's lock, which ends with its process. A marker file would outlive a replica that was killed.
+    lock = FileLock(parent / _LOCK, fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        if not wait:
+            raise BlockingIOError(f"another process holds {parent / _LOCK}") from None
+        log.info("Waiting for another process that is preparing a model in %s", parent)
+        lock.acquire()
+    except OSError as error:
+        log.debug("%s cannot be locked: %s", parent / _LOCK, error)
+    try:
+        for leftover in list(parent.glob(f"{_PARTIAL}*")):
+            discard(leftover)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (parent / _LOCK).unlink()
+        lock.release()
 
 
 @contextlib.contextmanager
@@ -61,22 +72,3 @@ def discard(folder: Path) -> None:
 
 def _new_name(parent: Path) -> Path:
     return parent / f"{_PARTIAL}{uuid.uuid4().hex}"
-
-
-@contextlib.contextmanager
-def _locked(path: Path, wait: bool) -> Iterator[None]:
-    """Only the kernel's lock, which ends with its process. A marker file would outlive a replica that was killed."""
-    lock = FileLock(path, fallback_to_soft=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        if not wait:
-            raise BlockingIOError(f"another process holds {path}") from None
-        log.info("Waiting for another process that is preparing a model in %s", path.parent)
-        lock.acquire()
-    except OSError as error:
-        log.debug("%s cannot be locked: %s", path, error)
-    try:
-        yield
-    finally:
-        lock.release()

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from mistral_serve.checkpoint.budget import Budget
 
 SIZING = ("kv_cache_tokens", "max_batch_size", "expand_weights")
-DEFAULT_TOKENS = 4096
 GPU_CHOICES = f"{', '.join(CARDS)}, a size such as 31.3GiB, or all"
 
 
@@ -25,13 +24,8 @@ def add_parser(commands: Any) -> None:
         "It needs the model's config only: no weights, no GPU. It exits 1 if the model does not fit.",
     )
     parser.add_argument("--gpu", type=_gpu, metavar="CARD", help=f"{GPU_CHOICES} (default: this machine's device)")
-    parser.add_argument(
-        "--tokens",
-        type=int,
-        default=DEFAULT_TOKENS,
-        metavar="N",
-        help=f"a caller's prompt and answer together (default: {DEFAULT_TOKENS})",
-    )
+    tokens_help = "a caller's prompt and answer together (default: %(default)s)"
+    parser.add_argument("--tokens", type=int, default=4096, metavar="N", help=tokens_help)
     add_settings(parser, (*WEIGHTS, *SIZING))
     parser.set_defaults(run=run)
 

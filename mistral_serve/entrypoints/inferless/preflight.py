@@ -1,6 +1,7 @@
 """Mistakes that the platform would report only minutes into a build. The checks are those that loading makes."""
 
-from pathlib import Path, PurePosixPath
+import os
+from pathlib import PurePosixPath
 
 from mistral_serve.checkpoint.hub import HubModel
 from mistral_serve.checkpoint.locate import find_checkpoint, require_weights
@@ -15,9 +16,10 @@ def check_offline(deployment: Deployment) -> None:
     from mistral_serve.checkpoint.config import DEFAULT_MODEL_CONFIG, parse_config
 
     model = deployment.settings.model
+    is_folder = model.startswith(("/", ".", "~")) or (model != "demo" and os.path.isdir(model))
     if model == DEFAULT_MODEL:
         _require_room(deployment, parse_config(DEFAULT_MODEL_CONFIG))
-    elif not _is_on_volume(deployment) and (model.startswith(("/", ".", "~")) or _is_folder_here(model)):
+    elif is_folder and not _is_on_volume(deployment):
         raise SetupError(
             f"model: {model} is a folder on this machine, and only code is uploaded. "
             "Name a hub model, or with --volume NAME a folder under /var/nfs-mount/NAME."
@@ -78,7 +80,3 @@ def _require_room(deployment: Deployment, config: ModelConfig) -> None:
 
 def _is_on_volume(deployment: Deployment) -> bool:
     return bool(deployment.mount and PurePosixPath(deployment.settings.model).is_relative_to(deployment.mount))
-
-
-def _is_folder_here(model: str) -> bool:
-    return model != "demo" and Path(model).is_dir()

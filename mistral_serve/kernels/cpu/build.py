@@ -16,10 +16,6 @@ NATIVE = ("-march=native",)
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared")
 
 
-class NoCompiler(Exception):
-    pass
-
-
 def load_library(target: tuple[str, ...] = NATIVE) -> ctypes.CDLL:
     """`target` is the compiler's flags for the CPU and the type."""
     command = [*_compiler(), *_FLAGS, *target]
@@ -52,7 +48,7 @@ def _compiler() -> list[str]:
     for command in (shlex.split(os.environ.get("CC", "")), ["gcc"], ["cc"], ["clang"]):
         if command and shutil.which(command[0]):
             return command
-    raise NoCompiler
+    raise RuntimeError("there is no C compiler")
 
 
 def _run(command: list[str]) -> str:

@@ -7,10 +7,8 @@ import torch
 
 from mistral_serve.kernels import JOBS, Kernels, Linear
 from mistral_serve.kernels.check import Probes, require_close
-from mistral_serve.kernels.cpu.build import NoCompiler
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.quant import Matrix, nf4
-from mistral_serve.quant.unquantized import Dense
+from mistral_serve.quant import Dense, Matrix, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -41,18 +39,16 @@ def _checked_library(dtype: torch.dtype) -> Library | None:
     """Its matmuls are held to float32, on shapes that fill no tile and no pass of rows evenly."""
     generator = torch.Generator().manual_seed(0)
     matrix, x = nf4.random_matrix((150, 320), generator), torch.randn(71, 320, generator=generator)
-    exact, cost = nf4.plainly_expanded(matrix), "so answers are many times slower"
+    exact = nf4.plainly_expanded(matrix)
     try:
         library = Library(dtype)
         require_close(library.nf4(matrix)(x), x @ exact.T)
         require_close(library.bfloat16(Dense(exact.bfloat16()))(x), x @ exact.T)
-    except NoCompiler:
-        log.warning("There is no C compiler for the 4-bit kernel, %s. Install gcc: apt install gcc libc6-dev", cost)
     except Exception as error:
-        log.warning("The 4-bit kernel is off, %s. It needs gcc, with OpenMP and the C headers: %s", cost, error)
-    else:
-        return library
-    return None
+        advice = "Install gcc, with OpenMP and the C headers: apt install gcc libc6-dev"
+        log.warning("The 4-bit kernel is off, so answers are many times slower (%s). %s", error, advice)
+        return None
+    return library
 
 
 def _checked_operations(library: Library, config: ModelConfig) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mistral_serve.kernels import Linear
 from mistral_serve.kernels.cpu import build
-from mistral_serve.quant.nf4 import Matrix4bit
-from mistral_serve.quant.unquantized import Dense
+from mistral_serve.quant import Dense, nf4
 from mistral_serve.runtime import hardware
 
 _SIGNATURES = {
@@ -46,7 +45,7 @@ class Library:
         self.by_layout: dict[str | None, Callable[[Any], Linear]] = {"nf4": self.nf4, "bfloat16": self.bfloat16}
         self._scratch = torch.empty(0, dtype=torch.uint8)
 
-    def nf4(self, matrix: Matrix4bit) -> Linear:
+    def nf4(self, matrix: nf4.Matrix4bit) -> Linear:
         """The layer holds the same 4 bits in another order, so the matrix can go."""
         outputs, inputs = matrix.shape
         tiles = hardware.empty_on_huge_pages((self._functions.tiles_bytes(outputs, inputs),), torch.uint8)
