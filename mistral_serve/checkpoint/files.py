@@ -71,15 +71,15 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def reading_ahead(folder: Path) -> Iterator[None]:
-    """Pull the folder's weights into the page cache meanwhile, so that the disk works while the libraries import."""
+def reading_ahead(files: list[Path]) -> Iterator[None]:
+    """Pull these files into the page cache meanwhile, so that the disk works while the libraries import."""
     done = threading.Event()
 
     def read() -> None:
         # More than this, and the first files would be pushed out again before their turn.
         room, buffer = host.available_memory() // 2, bytearray(16 << 20)
-        with contextlib.suppress(OSError, SetupError):  # the real read reports it
-            for path in weight_files(folder):
+        with contextlib.suppress(OSError):  # the real read reports it
+            for path in files:
                 with path.open("rb", buffering=0) as file:
                     while room > 0 and not done.is_set() and (count := file.readinto(buffer)):
                         room -= count

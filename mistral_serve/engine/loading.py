@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mistral_serve.checkpoint.files import reading_ahead
 from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, find_checkpoint
-from mistral_serve.checkpoint.prepared.manifest import check_prepared, likely_folder
+from mistral_serve.checkpoint.prepared.manifest import check_prepared, likely_prepared_files
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 
@@ -18,7 +18,8 @@ Chat = TypeVar("Chat")
 
 def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> tuple[str, Chat, "EngineThread"]:
     """The model's name, what `read_chat_format` makes of its folder and name, and its engine."""
-    with reading_ahead(likely_folder(settings)):
+    # Not original weights. They would wait minutes for the quantizer, and a host drops cached pages that lie unused.
+    with reading_ahead(likely_prepared_files(settings)):
         # These import torch.
         from mistral_serve.checkpoint.budget import Budget, too_little_memory
         from mistral_serve.checkpoint.config import servable_config

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import bitsandbytes as bnb
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,10 +13,11 @@ from safetensors.torch import load_file, save_file
 from mistral_serve import Settings, SetupError
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint
-from mistral_serve.checkpoint.prepared.manifest import likely_folder
+from mistral_serve.checkpoint.prepared.manifest import likely_prepared_files
 from mistral_serve.checkpoint.prepared.volume import prepared_folder
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.checkpoint.source import read_matrices
+from mistral_serve.engine.loading import load
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
 from tests.support.engines import engine_for
@@ -102,10 +104,24 @@ def test_a_loaded_engine_keeps_no_file_mapped(folder, tmp_path, dtype):
     assert str(prepared) not in Path("/proc/self/maps").read_text()
 
 
-def test_reading_ahead_finds_the_folder_that_will_be_loaded(folder, tmp_path):
+def test_reading_ahead_finds_the_prepared_files_that_will_be_loaded(folder, tmp_path):
     settings = Settings(model=str(folder), prepared_dir=str(tmp_path / "volume"), device="cpu")
-    assert likely_folder(settings) == folder
-    assert prepared_folder(find_checkpoint(settings, weights=False), settings) == likely_folder(settings) != folder
+    assert likely_prepared_files(settings) == []
+    copy = prepared_folder(find_checkpoint(settings, weights=False), settings)
+    assert likely_prepared_files(settings) == sorted(copy.glob("model*")) != []
+    assert likely_prepared_files(Settings(model=str(copy))) == sorted(copy.glob("model*"))
+
+
+def test_only_the_loader_reads_original_weights(folder):
+    """It maps them, which the count of bytes that were asked for leaves out."""
+
+    def bytes_asked_for():
+        before = psutil.Process().io_counters().read_chars
+        load(Settings(model=str(folder), device="cpu", kv_cache_tokens=256), lambda *_: None)[2].close()
+        return psutil.Process().io_counters().read_chars - before
+
+    bytes_asked_for()  # which imports
+    assert bytes_asked_for() < sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 10
 
 
 TEXT_ANSWER = """

@@ -59,17 +59,16 @@ def folder_revision(folder: Path) -> str:
     return _digest(folder_fingerprint(folder))
 
 
-def likely_folder(settings: Settings) -> Path:
-    """A guess at where the weights will be read from, made before torch or the hub is asked. It may not exist."""
-    named = Path(os.path.expanduser(HubModel.of(settings).name))
-    if not settings.prepared_dir:
-        return named
-    volume = Path(os.path.expanduser(settings.prepared_dir))
+def likely_prepared_files(settings: Settings) -> list[Path]:
+    """A guess at the prepared weights that a start will load, made before torch or the hub is asked."""
+    named, volume = Path(os.path.expanduser(HubModel.of(settings).name)), settings.prepared_dir
+    pattern = f"{_short_name(named.name)}-{settings.quantization}-*/{MANIFEST}"
     try:
-        manifests = volume.glob(f"{_short_name(named.name)}-{settings.quantization}-*/{MANIFEST}")
-        return max(manifests, key=os.path.getmtime).parent
-    except (OSError, ValueError):  # there is none yet
-        return named
+        copies = list(Path(os.path.expanduser(volume)).glob(pattern)) if volume else []
+        folder = max(copies, key=os.path.getmtime).parent if copies else named
+        return [folder / name for name in read_manifest(folder).weights]
+    except (OSError, SetupError):
+        return []
 
 
 def _short_name(model: str) -> str:
