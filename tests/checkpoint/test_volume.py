@@ -1,6 +1,5 @@
 """Replicas that share a volume, each with an empty cache, while the hub comes and goes."""
 
-import json
 import shutil
 
 import pytest
@@ -13,6 +12,8 @@ from tests.checkpoint.hub import FAULTS, TOKEN
 from tests.support import family, pictures
 from tests.support.family import TINY
 
+# Two volumes that f4a154e prepared from the hub's commit "aaa...". Never edit them.
+STORED = TINY.parents[1] / "hub-models"
 QUESTION = [{"role": "user", "content": [pictures.image_part(pictures.noise(40, 30)), "Hi"]}]
 
 
@@ -45,14 +46,6 @@ def adapter(tmp_path):
 
 def files(*folders):
     return {path.name: path.read_bytes() for folder in folders for path in folder.iterdir()}
-
-
-def as_the_first_release_wrote_it(volume):
-    [path] = volume.glob("*/prepared.json")
-    manifest = json.loads(path.read_bytes())
-    del manifest["asked_for"]
-    path.write_text(json.dumps(manifest))
-    return path.parent
 
 
 def test_a_new_replica_starts_with_the_hub_down(hub, replica, caplog):
@@ -101,23 +94,24 @@ def test_each_branch_finds_its_own_newest_copy(hub, replica):
     assert old != replica() == new != replica(revision="v2") == other
 
 
-def test_a_copy_of_the_first_release_gets_its_system_prompt_and_stands_in(hub, replica, volume):
-    hub.publish("acme/tiny", files(TINY) | {"SYSTEM_PROMPT.txt": b"Be kind."})
-    first = replica()
-    copy = as_the_first_release_wrote_it(volume)
-    (copy / "SYSTEM_PROMPT.txt").unlink()
-    assert replica() == first
+def test_a_stored_copy_stands_in_and_gets_its_system_prompt(hub, replica, volume):
+    """It has no system prompt, and its manifest names no branch."""
+    hub.publish("acme/tiny", files(TINY) | {"SYSTEM_PROMPT.txt": b"Be kind."}, commit="a" * 40)
+    [copy] = shutil.copytree(STORED / "tiny", volume).iterdir()
+    fresh = replica(prepared_dir=None)
+
+    assert replica() == fresh
     assert (copy / "SYSTEM_PROMPT.txt").read_text() == "Be kind."
+    assert list(volume.iterdir()) == [copy]
     hub.fault = FAULTS["an outage"]
-    assert replica() == first
+    assert replica() == fresh
 
 
-def test_a_copy_that_left_its_adapter_out_does_not_stand_in(hub, replica, volume, adapter):
-    replica()
-    shutil.copy(adapter / ADAPTER_CONFIG, as_the_first_release_wrote_it(volume))
+def test_a_stored_copy_that_left_its_adapter_out_does_not_stand_in(hub, replica, volume):
+    shutil.copytree(STORED / "both", volume)
     hub.fault = FAULTS["an outage"]
     with pytest.raises(SetupError, match="could not be downloaded"):
-        replica()
+        replica(model="acme/both")
 
 
 def test_weights_beside_an_adapter_are_refused_unread_and_an_older_commits_copy_does_not_stand_in(
