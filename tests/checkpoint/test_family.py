@@ -37,6 +37,7 @@ def test_greedy_tokens_are_transformers(layout):
     assert ours(family.relative(layout), prompts_for(layout)) == expected(layout)
 
 
+@pytest.mark.slow
 def test_they_are_past_a_published_original_context_too():
     folder, prompts = family.relative("devstral-small-2"), [random_ids(8192 + 20)]
     answers = ours(folder, prompts, kv_cache_tokens=8400, tokens_per_step=1024)

@@ -134,6 +134,7 @@ print(*{"transformers", "bitsandbytes", "torchvision", "triton", "torch._dynamo"
 """
 
 
+@pytest.mark.slow
 def test_a_text_answer_from_a_prepared_folder_imports_no_library_that_it_does_not_need(miniature, tmp_path):
     prepared = prepare(Settings(model=str(miniature), device="cpu"), tmp_path / "prepared")
     assert subprocess.check_output([sys.executable, "-c", TEXT_ANSWER, prepared], text=True).strip() == ""

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -61,6 +63,17 @@ def without(tensors, part):
 def test_an_adapters_base_is_found_and_the_tokens_are_pefts(adapter, expected, miniature):
     assert ours(adapter, PROMPTS) == expected
     assert ours(miniature, [TEXT]) != expected[:1]
+
+
+def test_an_adapter_is_found_and_known_again_without_torch(adapter):
+    """`check`, and a batch job with nothing to do, go no further than this."""
+    code = (
+        "import sys; from mistral_serve import ChatRequest, Settings; "
+        "from mistral_serve.batch.fingerprint import job_key; "
+        "job_key(Settings(model=sys.argv[1]), ChatRequest(messages=[{'role': 'user', 'content': 'Hi'}])); "
+        "print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, adapter], text=True) == "False\n"
 
 
 def test_an_unmerged_tower_would_be_caught(adapter, expected):

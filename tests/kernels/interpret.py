@@ -148,7 +148,9 @@ def check_decoder(home):
 if __name__ == "__main__":
     InterpreterBuilder.create_inline_asm, InterpreterBuilder.create_dot = run_ptx, dot
     torch.manual_seed(0)
-    check_matmul()
-    check_fused()
-    check_attention()
-    check_decoder(sys.argv[1])
+    if sys.argv[2] == "decoder":
+        check_decoder(sys.argv[1])
+    else:
+        check_matmul()
+        check_fused()
+        check_attention()

@@ -39,6 +39,13 @@ def test_our_kernel_is_the_default_and_float32_keeps_exact_arithmetic(miniature)
     )
 
 
+def test_unquantized_bfloat16_weights_are_read_as_they_are_stored_and_lose_nothing(miniature, monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: False)  # so `auto` is float32
+    ours, exact = engine_for(miniature, dtype="auto").runner, engine_for(miniature).runner
+    assert (ours.decoder.kernels.names["matmul"][:2], exact.decoder.kernels.names["matmul"]) == ("c-", "torch")
+    assert relative_error(all_logits(ours, random_ids(40)), all_logits(exact, random_ids(40))) < 1e-4
+
+
 def plant(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if kind == "no compiler":

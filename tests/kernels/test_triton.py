@@ -36,7 +36,12 @@ def run(script, home, *arguments, **environment):
 
 
 def test_each_kernel_gives_its_twins_values_in_the_interpreter(tmp_path):
-    run("interpret", tmp_path, TRITON_INTERPRET="1")
+    run("interpret", tmp_path, "kernels", TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+def test_together_they_pass_the_start_ups_checks_and_give_the_twins_logits(tmp_path):
+    run("interpret", tmp_path, "decoder", TRITON_INTERPRET="1")
 
 
 @pytest.mark.parametrize(
