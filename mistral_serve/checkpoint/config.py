@@ -61,7 +61,6 @@ DEFAULT_MODEL_CONFIG = {"model_type": "mistral3", "text_config": _DEFAULT_TEXT}
 
 
 class _Text(BaseModel):
-    model_type: str
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt
@@ -182,9 +181,8 @@ def _refuse_what_would_be_computed_wrongly(file: _File, text: _Text) -> None:
         f"the activation {text.hidden_act}": text.hidden_act != "silu",
         "image features from an inner layer": file.vision_feature_layer != -1,
     }
-    for feature, present in unsupported.items():
-        if present:
-            raise _unsupported(feature)
+    if found := [feature for feature, present in unsupported.items() if present]:
+        raise _unsupported(found[0])
 
 
 def _unsupported(feature: str) -> SetupError:

@@ -6,8 +6,7 @@ import gc
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -88,8 +87,7 @@ def adopt(device: torch.device) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     name: str
     multiprocessors: int
 

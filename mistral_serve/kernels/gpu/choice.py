@@ -28,8 +28,6 @@ CHECKED_ROWS, TIMED_ROWS = (1, 5, 64), 5
 PROBED_BLOCKS = 72  # enough for attention to split a row many times
 TIMED_CALLS = 20  # one takes microseconds, less than the clock's own overhead
 
-Operation = Callable[..., Any]
-
 
 def gpu_kernels(
     config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype, room_for_copies: int
@@ -62,7 +60,7 @@ def gpu_kernels(
     return Kernels(linear, **fused, extra_rows_are_cheap=cheap, names=names)
 
 
-def _guarded(job: str, kernel: Operation, twin: Operation, twin_name: str, names: dict[str, str]) -> Operation:
+def _guarded(job: str, kernel: Callable, twin: Callable, twin_name: str, names: dict[str, str]) -> Callable:
     """A kernel that passed its check can still fail later, as when its compiler meets a full disk. Its twin takes over.
 
     `names` says what does each job. It is kept up to date, and all of a job's kernels give way together.
