@@ -68,10 +68,8 @@ def test_an_adapters_base_is_found_and_the_tokens_are_pefts(adapter, expected, m
 def test_an_adapter_is_found_and_known_again_without_torch(adapter):
     """`check`, and a batch job with nothing to do, go no further than this."""
     code = (
-        "import sys; from mistral_serve import ChatRequest, Settings; "
-        "from mistral_serve.batch.fingerprint import job_key; "
-        "job_key(Settings(model=sys.argv[1]), ChatRequest(messages=[{'role': 'user', 'content': 'Hi'}])); "
-        "print('torch' in sys.modules)"
+        "import sys; from mistral_serve import Settings; from mistral_serve.batch import fingerprint; "
+        "fingerprint.model_fingerprint(Settings(model=sys.argv[1])); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, adapter], text=True) == "False\n"
 
