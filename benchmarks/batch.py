@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText
 from benchmarks.common import MiB, PeakMemory, hardware_name, in_new_process, print_table
 from mistral_serve import LLM, ChatRequest, Settings
 from mistral_serve.batch import Job, run_on
-from tests.support import models
+from testbed import models
 
 
 def prompt(row: int) -> str:

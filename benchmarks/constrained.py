@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import LLM, Settings
-from tests.support import models
+from testbed import models
 
 FIELDS = {
     "name": {"type": "string"},

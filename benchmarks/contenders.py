@@ -19,7 +19,7 @@ from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.schemas.model_files import read_optional_json
-from tests.support import engines, models
+from testbed import engines, models
 
 
 @dataclass(frozen=True)

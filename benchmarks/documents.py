@@ -17,7 +17,7 @@ from mistral_serve import LLM, Settings
 from mistral_serve.batch import Job, run_on
 from mistral_serve.documents.limits import Limits
 from mistral_serve.documents.reading import read_document
-from tests.support import documents, models
+from testbed import documents, models
 
 OPTIONS = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
 LONGEST_SIDE = 1540

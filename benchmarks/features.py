@@ -13,7 +13,7 @@ import transformers
 from benchmarks.common import MiB, PeakMemory, hardware_name, in_new_process, print_table
 from mistral_serve import LLM, Settings
 from mistral_serve.engine.step import Engine
-from tests.support import engines, models, pictures
+from testbed import engines, models, pictures
 
 PASSAGE = (
     "The ferry to Hartholm leaves the north pier at 7:40 on weekdays and at 9:15 on Sundays. Tickets cost 14 crowns "

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import tenth
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.schemas.model_config import name_of
-from tests.support import models
+from testbed import models
 
 QUANTIZATIONS = ("Q4_0", "Q4_K_M")
 _NAMES = {

@@ -26,7 +26,7 @@ from PIL import Image
 
 from benchmarks.common import MiB, hardware_name, print_table
 from mistral_serve import Settings
-from tests.support import models, pictures
+from testbed import models, pictures
 
 CHAT = "/v1/chat/completions"
 A4 = (2480, 3508)  # at 300 dots an inch

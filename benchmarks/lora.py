@@ -15,7 +15,7 @@ from mistral_serve import Settings
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.quant import nf4
-from tests.support import engines, family, models
+from testbed import engines, family, models
 
 WINDOW = 128
 

@@ -16,7 +16,7 @@ from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.quant import nf4
 from mistral_serve.runtime import hardware
-from tests.support import models
+from testbed import models
 
 
 def shares(heat: Heat, rows: int, bandwidth: float) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from benchmarks import llama_peer, tenth
 from benchmarks.common import MiB, hardware_name, in_new_process, print_table
 from mistral_serve import Settings
-from tests.support import engines
+from testbed import engines
 
 STREAMS, PROMPT_TOKENS, CACHE_TOKENS = 8, 256, 4096
 OURS = "mistral-serve"

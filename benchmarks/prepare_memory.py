@@ -17,7 +17,7 @@ import transformers
 from benchmarks.common import MiB, PeakMemory, hardware_name, in_new_process, print_table
 from mistral_serve import Settings
 from mistral_serve.checkpoint.prepared.write import prepare
-from tests.support import models
+from testbed import models
 
 
 def write_source(folder: Path, layers: int) -> int:

@@ -11,7 +11,7 @@ import transformers
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import Settings
 from mistral_serve.checkpoint.locate import find_checkpoint
-from tests.support import engines, models
+from testbed import engines, models
 
 WINDOW = 512
 

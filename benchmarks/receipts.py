@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import LLM, ChatRequest, Reply, Settings
-from tests.support.pictures import image_part
+from testbed.pictures import image_part
 
 SCHEMA = json.loads((Path(__file__).parents[1] / "examples/receipts.schema.json").read_text())
 PROMPT = "Read this receipt. Give the shop, the date, the total and how it was paid, as JSON."

@@ -23,7 +23,7 @@ import httpx2
 
 from mistral_serve import LLM, Settings
 from mistral_serve.checkpoint.locate import find_checkpoint
-from tests.support.server import serving
+from testbed.server import serving
 
 Conversation = list[dict[str, str]]
 

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from mistral_serve import Settings
 from mistral_serve.checkpoint.prepared.write import prepare
-from tests.support import models
-from tests.support.engines import RandomTensors
+from testbed import models
+from testbed.engines import RandomTensors
 
 VOCABULARY = 13312
 TEXT = models.REAL_TEXT | {"num_hidden_layers": 4, "vocab_size": VOCABULARY}

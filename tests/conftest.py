@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support import models, scripted
+from testbed import models, scripted
 
 for name in [name for name in os.environ if name.startswith("MISTRAL_SERVE_")]:
     del os.environ[name]

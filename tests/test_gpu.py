@@ -17,8 +17,8 @@ from mistral_serve.model.batch import Span
 from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt, PromptImage
-from tests.support import models
-from tests.support.engines import (
+from testbed import models
+from testbed.engines import (
     RandomTensors,
     drain,
     engine_for,

@@ -11,9 +11,9 @@ import torch
 
 from mistral_serve import LLM, ChatRequest, EngineError, InvalidRequest, Settings, SetupError
 from mistral_serve.errors import Overloaded
+from testbed import pictures
+from testbed.engines import EXACT
 from tests.http.helpers import wait_until
-from tests.support import pictures
-from tests.support.engines import EXACT
 from tests.support.sharing import variant
 
 HELLO = [{"role": "user", "content": "Hello, how are you?"}]

@@ -1,10 +1,10 @@
 import pytest
 
 from mistral_serve import LLM, Settings
+from testbed import scripted
+from testbed.server import serving
 from tests.http.conftest import client, http, url  # noqa: F401
 from tests.http.helpers import openai_client
-from tests.support import scripted
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 

@@ -11,8 +11,8 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from testbed.server import serving
 from tests.http.helpers import openai_client
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 

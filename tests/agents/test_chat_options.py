@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from testbed import scripted
 from tests.chat.realistic import BOOLEAN, among, record
 from tests.http.helpers import CHAT, HELLO, INFER, SHORT, inputs, refusal, schema_format, served, user
-from tests.support import scripted
 
 POSTS = [CHAT, "/v1/responses", "/v1/completions", "/tokenize"]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import scripted
+from testbed import scripted
 from tests.support.clients import run_client
 
 pytestmark = pytest.mark.slow

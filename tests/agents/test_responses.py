@@ -9,8 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from mistral_serve.model.runner import Runner
+from testbed import pictures, scripted
 from tests.http.helpers import refusal
-from tests.support import pictures, scripted
 
 
 class Weather(BaseModel):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from mistral_serve import InvalidRequest
+from testbed import pictures
+from testbed.documents import encrypted, filled, pdf
 from tests.batch.files import column, read_csv, read_jsonl
-from tests.support import pictures
-from tests.support.documents import encrypted, filled, pdf
 from tests.support.sharing import variant
 
 SMALL = {"box": "0 0 600 30"}  # a strip, which takes few tokens

@@ -4,8 +4,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from mistral_serve import InvalidRequest
+from testbed import pictures
 from tests.batch.files import column, read_jsonl, write_jsonl
-from tests.support import pictures
 
 
 def line(custom_id, content="Hi", **body):

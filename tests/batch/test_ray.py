@@ -12,6 +12,8 @@ import pytest
 
 from mistral_serve import SetupError
 from mistral_serve.batch.cluster import plan_workers
+from testbed import pictures
+from testbed.documents import filled, pdf
 from tests.batch.commands import TOKENS, command, expected_answers, kill_with_children, started
 from tests.batch.files import (
     an_object,
@@ -23,8 +25,7 @@ from tests.batch.files import (
     write_jsonl,
     write_prompts,
 )
-from tests.support import namespace, pictures
-from tests.support.documents import filled, pdf
+from tests.support import namespace
 
 
 @pytest.fixture

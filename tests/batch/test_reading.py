@@ -16,8 +16,8 @@ from mistral_serve import InvalidRequest, Settings
 from mistral_serve.batch import Job
 from mistral_serve.batch.readers import open_input
 from mistral_serve.batch.readers.headers import HEADER_WITHIN
+from testbed import pictures
 from tests.batch.files import column, read_csv, read_jsonl, read_xlsx, values, write_jsonl, write_xlsx
-from tests.support import pictures
 
 HEADER = ["id", "prompt"]
 ROWS = [["007", "Hello, world; hi"], ["NA", 'Café "crème"\nplease']]

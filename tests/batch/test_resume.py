@@ -11,8 +11,8 @@ from mistral_serve import EngineError, InvalidRequest, Settings
 from mistral_serve.batch import Engine, Job, run
 from mistral_serve.batch.answerer import Replies
 from mistral_serve.batch.journal import Journal
+from testbed import pictures
 from tests.batch.files import OPTIONS, column, journaled_rows, write_jsonl, write_prompts
-from tests.support import pictures
 
 PROMPTS = ["One", "Two", "Three"]
 

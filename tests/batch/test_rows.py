@@ -12,10 +12,10 @@ from mistral_serve import LLM, ChatRequest, EngineError
 from mistral_serve.batch import Job, run_on
 from mistral_serve.batch.answerer import Task
 from mistral_serve.batch.engine import LOADERS, answering
+from testbed import pictures
 from tests.batch.files import OPTIONS, column, read_jsonl, write_jsonl
 from tests.documents.host import hosting
 from tests.http.helpers import wait_until
-from tests.support import pictures
 from tests.support.sharing import variant
 
 

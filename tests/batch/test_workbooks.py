@@ -10,8 +10,8 @@ import pytest
 from openpyxl.utils.escape import unescape
 
 from mistral_serve.batch.writers import xlsx as xlsx_writer
+from testbed import pictures
 from tests.batch.files import an_object, read_xlsx, values, write_jsonl, write_prompts
-from tests.support import pictures
 
 
 def notes_written(batch, tmp_path, notes):

@@ -11,9 +11,9 @@ from mistral_serve.chat import Codec
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.errors import InvalidRequest, SetupError
+from testbed import family, models
+from testbed.pictures import image_part, noise
 from tests.chat.support import assistant, encode, shown, system, user
-from tests.support import family, models
-from tests.support.pictures import image_part, noise
 
 TURNS = "{% for m in messages %}[INST]{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 CUE = "{% if add_generation_prompt %}[INST]assistant:{% endif %}"

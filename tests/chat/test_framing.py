@@ -5,9 +5,9 @@ import json
 import pytest
 
 from mistral_serve.errors import InvalidRequest
+from testbed.pictures import image_part, noise
 from tests.chat.realistic import BOOLEAN, among, record
 from tests.chat.support import assistant, call, encode, read, request, result, shown, system, tool, user
-from tests.support.pictures import image_part, noise
 
 
 def prompt(codec, *messages, **options):

@@ -11,9 +11,9 @@ import pytest
 
 from mistral_serve.chat.grammar.rules import MAX_SCHEMA_CHARACTERS
 from mistral_serve.errors import InvalidRequest
+from testbed.pictures import circle, image_part
 from tests.chat.realistic import BOOLEAN, MODELS, SCHEMAS, among, formatted, matching, record, several, text, whole
 from tests.chat.support import accepts, allowed, constraint_for, grammar_of, read, request, user, wander
-from tests.support.pictures import circle, image_part
 
 
 def validate(reply_text, schema):

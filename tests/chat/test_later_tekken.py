@@ -10,6 +10,8 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_serve import Settings
 from mistral_serve.chat import Codec
 from mistral_serve.engine.constraints import Grammars
+from testbed import scripted
+from testbed.pictures import image_part, noise
 from tests.chat.realistic import BOOLEAN
 from tests.chat.support import (
     accepts,
@@ -27,8 +29,6 @@ from tests.chat.support import (
 )
 from tests.chat.test_prompts import TEXT, WEATHER, said, text
 from tests.chat.test_tools import NAMED, PARAMETERS, TOOLS
-from tests.support import scripted
-from tests.support.pictures import image_part, noise
 
 CALLS, ARGS, CALL_ID, THINK, END_THINK = 9, 32, 33, 34, 35
 TAGGED_PROMPT = "Draft between <think> and </think>, then answer."

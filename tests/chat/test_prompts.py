@@ -12,8 +12,8 @@ from PIL import Image, ImageFile
 from mistral_serve import Settings
 from mistral_serve.chat import Codec
 from mistral_serve.errors import InvalidRequest
+from testbed.pictures import image_part, noise
 from tests.chat.support import assistant, call, encode, result, shown, system, tool, user
-from tests.support.pictures import image_part, noise
 
 TEXT = "Żółw 🦒 owes  12,345.60\n\n\t<b>[x]</b> don't /usr/Bin\r\n"
 SIZES = [(1, 1), (28, 28), (29, 1), (640, 480), (2000, 1019), (3, 1700)]

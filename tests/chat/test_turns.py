@@ -11,8 +11,8 @@ from mistral_common.protocol.instruct.validator import MistralRequestValidatorV5
 from mistral_serve.chat.encoders.tekken import _message
 from mistral_serve.chat.turns import to_turns
 from mistral_serve.errors import InvalidRequest
+from testbed.pictures import image_part, noise
 from tests.chat.support import assistant, call, encode, request, result, shown, system, user
-from tests.support.pictures import image_part, noise
 
 PICTURE = image_part(noise(8, 8))
 IDS = st.sampled_from(["", "abc123XYZ", "call_1", "toolu_01A"])

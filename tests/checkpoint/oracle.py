@@ -3,7 +3,7 @@
 import torch
 
 from mistral_serve.schemas.tokens import Prompt, PromptImage
-from tests.support.engines import engine_for, generate, random_ids
+from testbed.engines import engine_for, generate, random_ids
 
 TOKENS = 10
 TEXT, LONG_TEXT = random_ids(9), random_ids(200, seed=1)

@@ -8,8 +8,8 @@ from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.budget import Budget, GiB, too_little_memory
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.runtime import host
-from tests.support import models
-from tests.support.engines import RandomTensors
+from testbed import models
+from testbed.engines import RandomTensors
 
 CONFIG = parse_config(models.mistral3_config())
 

@@ -8,7 +8,7 @@ import transformers
 from mistral_serve import Settings, SetupError
 from mistral_serve.checkpoint.config import parse_config, servable_config
 from mistral_serve.checkpoint.locate import Checkpoint
-from tests.support import models
+from testbed import models
 
 
 def config_with(text=(), **changes):

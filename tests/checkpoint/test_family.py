@@ -16,9 +16,9 @@ from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.model import rope
 from mistral_serve.quant.nf4 import Nf4
+from testbed import family, models, pictures
+from testbed.engines import all_logits, engine_for, random_ids, relative_error
 from tests.checkpoint.oracle import LONG_TEXT, PICTURE, TEXT, ours, theirs
-from tests.support import family, models, pictures
-from tests.support.engines import all_logits, engine_for, random_ids, relative_error
 
 
 def prompts_for(layout):

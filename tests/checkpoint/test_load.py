@@ -20,7 +20,7 @@ from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.engine.loading import load
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
-from tests.support.engines import engine_for
+from testbed.engines import engine_for
 
 CPU = torch.device("cpu")
 

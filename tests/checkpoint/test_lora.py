@@ -22,9 +22,9 @@ from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.quant import nf4
 from mistral_serve.schemas.model_files import find_template
+from testbed import family, models
+from testbed.engines import engine_for
 from tests.checkpoint.oracle import PICTURE, TEXT, ours, theirs
-from tests.support import family, models
-from tests.support.engines import engine_for
 
 PROMPTS = [TEXT, PICTURE]
 # PEFT takes the outer config's word that the head is tied.

@@ -7,7 +7,7 @@ import pytest
 from mistral_serve import Settings, SetupError
 from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.entrypoints.cli import main
-from tests.support.family import TINY
+from testbed.family import TINY
 
 WHOLE = {path.name: path.read_bytes() for path in TINY.iterdir()}
 SMALL = {name: content for name, content in WHOLE.items() if not name.startswith("model")}

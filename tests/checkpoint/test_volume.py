@@ -8,9 +8,9 @@ from huggingface_hub import constants
 from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG
 from mistral_serve.checkpoint.locate import find_checkpoint
+from testbed import family, pictures
+from testbed.family import TINY
 from tests.checkpoint.hub import FAULTS, TOKEN
-from tests.support import family, pictures
-from tests.support.family import TINY
 
 # Two volumes that f4a154e prepared from the hub's commit "aaa...". Never edit them.
 STORED = TINY.parents[1] / "hub-models"

@@ -8,7 +8,8 @@ import pytest
 
 from mistral_serve import LLM, Settings
 from mistral_serve.entrypoints.cli import main
-from tests.support import family, namespace
+from testbed import family
+from tests.support import namespace
 
 EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "kv_cache_tokens": 256}
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")

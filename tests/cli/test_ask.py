@@ -11,8 +11,8 @@ import pytest
 
 from mistral_serve.documents.data_urls import data_url
 from mistral_serve.entrypoints.cli import main
+from testbed import documents, pictures, scripted
 from tests.documents.host import hosting
-from tests.support import documents, pictures, scripted
 from tests.support.sharing import engine_flags, lending
 
 SHORT = ("--max-tokens", 6, "--temperature", 0)

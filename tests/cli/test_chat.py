@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.support import pictures
+from testbed import pictures
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ from mistral_serve.quant import Matrices
 from mistral_serve.runtime import hardware, host
 from mistral_serve.runtime.cards import CARDS
 from mistral_serve.schemas.paging import BLOCK_SIZE
-from tests.support import cards, engines, family, models
+from testbed import engines, family, models
+from tests.support import cards
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
 META = torch.device("meta")

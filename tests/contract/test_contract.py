@@ -14,10 +14,10 @@ import pytest
 from mistral_serve import ChatRequest, InvalidRequest
 from mistral_serve.documents.data_urls import data_url
 from mistral_serve.entrypoints.cli import main
+from testbed import pictures
+from testbed.documents import strip_pdf
+from testbed.server import serving
 from tests.http.helpers import openai_client
-from tests.support import pictures
-from tests.support.documents import strip_pdf
-from tests.support.server import serving
 from tests.support.sharing import engine_flags, lending, variant
 
 SYSTEM = "Answer briefly."

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mistral_serve.documents import data_urls
 from mistral_serve.documents.limits import Refused
-from tests.support import pictures
+from testbed import pictures
 
 PNG = pictures.encoded(pictures.noise(20, 20))
 HEADER = "data:image/png;base64,"

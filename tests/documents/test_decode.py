@@ -16,7 +16,7 @@ from mistral_serve.documents.limits import Limits, Refused
 from mistral_serve.documents.local_files import read_if_local
 from mistral_serve.documents.reading import read_document
 from mistral_serve.runtime.blocking import wait_for
-from tests.support.pictures import encoded, noise
+from testbed.pictures import encoded, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 

@@ -15,9 +15,9 @@ import pytest
 from mistral_serve import InvalidRequest
 from mistral_serve.documents.data_urls import data_url
 from mistral_serve.entrypoints.cli import main
+from testbed import documents, pictures
+from testbed.server import serving
 from tests.http.helpers import INFER, http_client, inputs, openai_client, user
-from tests.support import documents, pictures
-from tests.support.server import serving
 from tests.support.sharing import engine_flags, lending, variant
 
 BILL = documents.strip_pdf("Invoice 7", "Total 41.50")

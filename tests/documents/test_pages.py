@@ -12,9 +12,9 @@ from PIL import Image, TiffImagePlugin
 
 from mistral_serve import InvalidRequest, Settings
 from mistral_serve.documents.reading import count_pages
+from testbed.documents import FONT, assembled, encrypted, filled, pdf, stream, text_pdf, words
+from testbed.pictures import encoded, noise
 from tests.documents.reading import middle, read, refusal
-from tests.support.documents import FONT, assembled, encrypted, filled, pdf, stream, text_pdf, words
-from tests.support.pictures import encoded, noise
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 

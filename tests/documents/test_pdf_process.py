@@ -13,8 +13,8 @@ import pytest
 from mistral_serve.documents import pdf_process
 from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.readers import pdf as pdf_reader
+from testbed.documents import filled, greedy_pdf, pdf, slow_pdf, text_pdf
 from tests.documents.reading import checked_pages, middle, read, refusal
-from tests.support.documents import filled, greedy_pdf, pdf, slow_pdf, text_pdf
 
 RED_PAGE, ENDLESS = pdf(filled("1 0 0")), slow_pdf(100_000)
 
@@ -93,7 +93,7 @@ SCRIPT = """
 import os, sys
 sys.path.insert(0, {root!r})  # as MLflow and Ray find the package
 from tests.documents.reading import middle, read
-from tests.support.documents import filled, pdf
+from testbed.documents import filled, pdf
 
 print("start", flush=True)
 assert middle(read(pdf(filled("1 0 0")))[0]) == (255, 0, 0)

@@ -12,9 +12,9 @@ from mistral_serve.documents.data_urls import data_url
 from mistral_serve.documents.document import Page, Reader
 from mistral_serve.documents.reading import read_documents
 from mistral_serve.schemas import Part
+from testbed import family
+from testbed.documents import strip_pdf
 from tests.chat.support import encode, request, user
-from tests.support import family
-from tests.support.documents import strip_pdf
 
 BILL = strip_pdf("One", "Two")
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from mistral_serve.schemas.tokens import Prompt, PromptImage
-from tests.support import models, pictures
-from tests.support.engines import all_logits, engine_for, generate, random_ids, relative_error
+from testbed import models, pictures
+from testbed.engines import all_logits, engine_for, generate, random_ids, relative_error
 
 TOKENS = 12
 

@@ -11,7 +11,7 @@ from mistral_serve import EngineError, InvalidRequest
 from mistral_serve.engine import pictures
 from mistral_serve.engine.scheduler import PICTURES_AHEAD
 from mistral_serve.schemas.tokens import Prompt, PromptImage
-from tests.support.engines import drain, engine_for, generate, step, submit
+from testbed.engines import drain, engine_for, generate, step, submit
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mistral_serve import EngineError
-from tests.support.engines import drain, engine_for, generate, random_ids, step, submit
+from testbed.engines import drain, engine_for, generate, random_ids, step, submit
 
 
 @pytest.fixture

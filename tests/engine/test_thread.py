@@ -13,7 +13,7 @@ from mistral_serve import EngineError, Settings, SetupError
 from mistral_serve.engine.start import warm_up
 from mistral_serve.engine.thread import EngineThread
 from mistral_serve.schemas.tokens import Prompt, PromptImage
-from tests.support.engines import engine_for, generate, request
+from testbed.engines import engine_for, generate, request
 
 
 def started(engine):

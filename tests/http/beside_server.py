@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 from mistral_serve import LLM, Settings
+from testbed.server import serving
 from tests.http.helpers import http_client, metric
-from tests.support.server import serving
 
 if __name__ == "__main__":
     model, *command = sys.argv[1:]

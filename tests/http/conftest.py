@@ -1,7 +1,7 @@
 import pytest
 
+from testbed.server import serving
 from tests.http.helpers import http_client, openai_client
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 

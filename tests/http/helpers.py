@@ -10,8 +10,8 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import pictures
-from tests.support.server import serving
+from testbed import pictures
+from testbed.server import serving
 from tests.support.sharing import variant
 
 CHAT, INFER, INVOCATIONS = "/v1/chat/completions", "/v2/models/any/versions/1/infer", "/invocations"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tests.support import pictures
+from testbed import pictures
 
 PICTURE = [{"role": "user", "content": [pictures.image_part(pictures.noise(30, 30)), {"type": "text", "text": "Hi"}]}]
 

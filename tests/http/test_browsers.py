@@ -9,11 +9,11 @@ import trustme
 from playwright.sync_api import expect
 
 from mistral_serve import Settings, SetupError
+from testbed.server import serving
 from tests.http.helpers import CHAT, PATIENCE, SHORT, metric, refusal, served, wait_until
 from tests.page.proxy import proxy_before
 from tests.page.visitor import Visitor
 from tests.support.browser import browser  # noqa: F401
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 # With a header of the kind that OpenAI's client adds. A browser tells a page nothing about a call that it has blocked.

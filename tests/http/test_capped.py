@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from mistral_serve import Settings
+from testbed import pictures
 from tests.http.helpers import CHAT
 from tests.mlflow.support import running
-from tests.support import pictures
 
 pytestmark = [
     pytest.mark.slow,  # each limit has a quick test too, at a small size

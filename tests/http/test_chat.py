@@ -8,8 +8,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 
+from testbed import pictures
 from tests.http.helpers import CHAT, HELLO, SHORT, events, image_host, image_url, refusal, schema_format, user
-from tests.support import pictures
 
 
 def ask(client, messages=HELLO, **options):

@@ -18,6 +18,7 @@ from mistral_serve.chat import Codec
 from mistral_serve.engine.constraints import Grammars
 from mistral_serve.runtime.workers import Workers
 from mistral_serve.schemas import Message
+from testbed import pictures
 from tests.http.helpers import (
     CHAT,
     HELLO,
@@ -33,7 +34,6 @@ from tests.http.helpers import (
     user,
     wait_until,
 )
-from tests.support import pictures
 from tests.support.sharing import variant
 
 PAGE = (1100, 1000)  # past a megapixel, as a scan is

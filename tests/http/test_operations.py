@@ -11,10 +11,10 @@ from mistral_serve import ChatRequest
 from mistral_serve.entrypoints.http.app import attach_model, create_loading_app
 from mistral_serve.entrypoints.http.server import Server
 from mistral_serve.protocols.flat_fields import FlatFields
+from testbed import pictures
+from testbed.server import running
 from tests.chat.support import call, tool
 from tests.http.helpers import CHAT, SHORT, http_client, metric, openai_client, refusal, served, user
-from tests.support import pictures
-from tests.support.server import running
 from tests.support.sharing import variant
 
 KEY = "sésame-0123"

@@ -6,8 +6,8 @@ import pytest
 
 from mistral_serve import LLM
 from mistral_serve.entrypoints import inferless
+from testbed import pictures, scripted
 from tests.http.helpers import HELLO, INFER, INVOCATIONS, SHORT, events, inputs, refusal, served, user
-from tests.support import pictures, scripted
 
 
 @pytest.mark.parametrize("path", [INFER, "/v2/models/other/infer", "/v2/models/owner/name/versions/1/infer"])

@@ -10,6 +10,7 @@ import pytest
 
 from mistral_serve import LLM, Settings
 from mistral_serve.entrypoints.http.memory import QUIET_SECONDS
+from testbed import pictures
 from tests.http.helpers import (
     CHAT,
     INFER,
@@ -25,7 +26,6 @@ from tests.http.helpers import (
     user,
     wait_until,
 )
-from tests.support import pictures
 
 ROUNDS, PER_ROUND, WARM_UP_ROUNDS = 8, 250, 2
 MiB = 1 << 20

@@ -15,8 +15,8 @@ pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13
 from app import InferlessPythonModel, RequestObjects, ResponseObjects
 from mistral_serve import LLM, InvalidRequest, Settings, SetupError
 from mistral_serve.protocols.flat_fields import FlatFields
+from testbed import documents, pictures, scripted
 from tests.inferless.world import ROOT
-from tests.support import documents, pictures, scripted
 
 
 def serving(llm):

@@ -13,10 +13,10 @@ from mistral_serve.entrypoints.inferless import deployment
 from mistral_serve.entrypoints.inferless.client import redact
 from mistral_serve.entrypoints.inferless.deploy import Record
 from mistral_serve.settings import DEFAULT_MODEL, Settings
+from testbed.family import FP8, MINISTRAL_8B
+from testbed.models import mistral3_config
 from tests.inferless.standin import ACCESS_TOKEN
 from tests.inferless.world import ROOT, RUNTIME_FILE, World, read_pyproject
-from tests.support.family import FP8, MINISTRAL_8B
-from tests.support.models import mistral3_config
 
 NO_CLI = "`inferless` command is not on PATH"  # the check that follows all others
 APP_FILES = {"app.py", "inferless.yaml", RUNTIME_FILE}

@@ -9,7 +9,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
-from tests.support import cards, family, models
+from testbed import family, models
+from tests.support import cards
 
 SHARED_MEMORY = 99 * 1024  # what an A10G allows a program; an A100 has more
 

@@ -23,8 +23,9 @@ from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import Matrices, nf4
-from tests.support import cards, family, models
-from tests.support.engines import RandomTensors, relative_error
+from testbed import family, models
+from testbed.engines import RandomTensors, relative_error
+from tests.support import cards
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 

@@ -8,7 +8,7 @@ from mistral_serve.kernels import JOBS
 from mistral_serve.kernels.cpu import build
 from mistral_serve.model.batch import Span
 from mistral_serve.runtime import hardware
-from tests.support.engines import all_logits, engine_for, generate, random_ids, relative_error
+from testbed.engines import all_logits, engine_for, generate, random_ids, relative_error
 
 NF4 = {"quantization": "nf4", "dtype": "auto"}
 FAULTS = {

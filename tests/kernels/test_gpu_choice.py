@@ -17,8 +17,9 @@ from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
-from tests.support import cards, models
-from tests.support.engines import RandomTensors, all_logits, relative_error
+from testbed import models
+from testbed.engines import RandomTensors, all_logits, relative_error
+from tests.support import cards
 
 pytest.importorskip("triton")
 from mistral_serve.kernels.gpu import nf4_matmul

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mistral_serve.kernels.cpu.library import Library
-from tests.support.engines import relative_error
+from testbed.engines import relative_error
 
 # By variant, the CPU's flag for it and the compiler's. SIMDe spells out the instructions that this CPU lacks.
 TARGETS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx2
 
-from tests.support import pictures
+from testbed import pictures
 
 GREEDY = {"max_tokens": 6, "temperature": 0}
 

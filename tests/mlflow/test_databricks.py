@@ -10,9 +10,9 @@ from mlflow.deployments import get_deploy_client
 
 from mistral_serve import Settings, SetupError, log_mlflow_model
 from mistral_serve.entrypoints.cli import main
+from testbed import pictures
 from tests.mlflow.support import GREEDY, ask, plain_conversation, recipe_conversation
 from tests.mlflow.workspace import SE, TOKEN, standing_in
-from tests.support import pictures
 
 FRANCE = ask("What is the capital of France?")
 ONE_WORKER = {"MLFLOW_MODELS_WORKERS": "1"}

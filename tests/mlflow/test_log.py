@@ -16,9 +16,9 @@ from mistral_serve.entrypoints.cli import build_parser, main
 from mistral_serve.entrypoints.mlflow import stored
 from mistral_serve.entrypoints.mlflow.log import PACKAGE, pinned_requirements
 from mistral_serve.entrypoints.mlflow.names import check_model_name
+from testbed import family
 from tests.checkpoint.conftest import hub  # noqa: F401
 from tests.mlflow.support import GREEDY, ask, folder_of, loaded
-from tests.support import family
 
 pytestmark = pytest.mark.usefixtures("store")
 

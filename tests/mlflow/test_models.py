@@ -8,8 +8,8 @@ from mlflow.exceptions import MlflowException
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from mistral_serve import LLM, Settings, log_mlflow_model
+from testbed import pictures, scripted
 from tests.mlflow.support import GREEDY, ask, invoke, loaded, plain_conversation, recipe_conversation
-from tests.support import pictures, scripted
 
 PICTURES = [pictures.noise(56, 56, seed) for seed in range(3)]
 RECIPE = [recipe_conversation(picture) for picture in PICTURES]

@@ -12,6 +12,7 @@ import pytest
 from mlflow.models import Model
 
 from mistral_serve import Settings, log_mlflow_model
+from testbed import pictures
 from tests.mlflow.support import (
     GREEDY,
     ask,
@@ -22,7 +23,6 @@ from tests.mlflow.support import (
     running,
     scoring_server,
 )
-from tests.support import pictures
 
 SIGN, QUESTION = pictures.word("STOP"), "What word is written here?"
 FRANCE = ask("What is the capital of France?")

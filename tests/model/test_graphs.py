@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mistral_serve.model import graphs
-from tests.support import family, models
-from tests.support.engines import engine_for, generate, random_ids
+from testbed import family, models
+from testbed.engines import engine_for, generate, random_ids
 from tests.support.modes import tape_capture
 
 

@@ -15,8 +15,9 @@ from mistral_serve.model.weights import Weights
 from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt
-from tests.support import cards, family, models
-from tests.support.engines import RandomTensors
+from testbed import family, models
+from testbed.engines import RandomTensors
+from tests.support import cards
 from tests.support.modes import Capturable, CountLaunches, CountReads, tensors
 
 DECODERS = pytest.mark.parametrize("text", [models.REAL_TEXT, family.DEVSTRAL_SMALL_2], ids=["mistral", "ministral3"])

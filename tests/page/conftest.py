@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from testbed.server import serving
 from tests.http.helpers import PATIENCE
 from tests.page.proxy import proxy_before
 from tests.page.visitor import DESKTOP, Visitor
 from tests.support.browser import chromium
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 

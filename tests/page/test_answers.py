@@ -6,10 +6,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from testbed import scripted
+from testbed.server import serving
 from tests.http.helpers import CHAT, schema_format
 from tests.page.visitor import PHONE
-from tests.support import scripted
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 

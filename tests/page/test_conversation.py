@@ -8,10 +8,10 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
+from testbed import pictures
+from testbed.server import serving
 from tests.http.helpers import CHAT, PATIENCE, is_idle, user, wait_until
 from tests.page.visitor import Visitor
-from tests.support import pictures
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 KEY = "sésame"

@@ -7,9 +7,9 @@ from playwright.sync_api import expect
 
 from mistral_serve.entrypoints.http.app import attach_model, create_loading_app
 from mistral_serve.entrypoints.http.server import Server
+from testbed import pictures
+from testbed.server import running, serving
 from tests.http.helpers import user
-from tests.support import pictures
-from tests.support.server import running, serving
 from tests.support.sharing import variant
 
 NO_STORAGE = """for (const name of ["localStorage", "sessionStorage", "indexedDB"]) {

@@ -6,9 +6,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from testbed import pictures
+from testbed.server import serving
 from tests.http.helpers import user
-from tests.support import pictures
-from tests.support.server import serving
 from tests.support.sharing import variant
 
 IMAGES = [pictures.noise(40, 30, seed) for seed in range(4)]

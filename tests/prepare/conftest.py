@@ -6,7 +6,7 @@ import transformers
 
 from mistral_serve.checkpoint.prepared import write
 from mistral_serve.quant import nf4
-from tests.support.models import CHATML_TEMPLATE
+from testbed.models import CHATML_TEMPLATE
 
 TEXT = {
     "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4,

@@ -8,7 +8,7 @@ from mistral_serve import LLM, Settings
 from mistral_serve.checkpoint.config import FAMILIES
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.quant.nf4 import Nf4
-from tests.support import pictures
+from testbed import pictures
 
 TYPES = ["mistral3", "idefics3", "mistral", "llama"]
 SEEING = TYPES[:2]

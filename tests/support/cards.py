@@ -14,8 +14,8 @@ from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
-from tests.support import models
-from tests.support.engines import RandomTensors
+from testbed import models
+from testbed.engines import RandomTensors
 
 A100 = hardware.Card("NVIDIA A100-SXM4-80GB", multiprocessors=108)
 

@@ -5,9 +5,9 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from tests.support import models, scripted
+from testbed import models, scripted
 
-TINY = Path(__file__).parents[1] / "stored" / "0.1.0" / "tiny"  # a Mistral3 whose tokenizer loads at once
+TINY = Path(__file__).parents[1] / "tests" / "stored" / "0.1.0" / "tiny"  # a Mistral3 whose tokenizer loads at once
 
 
 def _ministral3(theta, factor, original, **sizes):

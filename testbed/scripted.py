@@ -8,7 +8,7 @@ import json
 import shutil
 from itertools import pairwise
 
-from tests.support import models
+from testbed import models
 
 THOUGHT, ANSWER = "Let me see", "It snows."
 REASONING_PROMPT = "Draft first: [THINK]Your thoughts go here.[/THINK]Then answer."
