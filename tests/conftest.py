@@ -66,25 +66,30 @@ def demo():
 def _shared_llm(model, **settings):
     from mistral_serve import LLM, Settings
 
-    # float32, because bfloat16 rounds differently in each batch shape.
-    fixed = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 8192, "allow_private_image_hosts": True}
+    fixed = {"device": "cpu", "kv_cache_tokens": 8192, "allow_private_image_hosts": True}
     with LLM(Settings(model=str(model), **fixed, **settings)) as llm:
         yield llm
 
 
 @pytest.fixture(scope="session")
+def default_llm(miniature):
+    """As users run a model: in NF4, on our kernels. Its rounding depends on the batch and on what is cached."""
+    yield from _shared_llm(miniature)
+
+
+@pytest.fixture(scope="session")
 def miniature_llm(miniature):
-    """Fast, unquantized, and never stops by itself: give it max_tokens."""
-    yield from _shared_llm(miniature, quantization="none")
+    """Exact, so it answers alike in any batch. It never stops by itself: give it max_tokens."""
+    yield from _shared_llm(miniature, quantization="none", dtype="float32")
 
 
 @pytest.fixture(scope="session")
 def demo_llm():
-    """In NF4. It can read and see."""
+    """On the default settings. It can read and see."""
     yield from _shared_llm("demo")
 
 
 @pytest.fixture(scope="session")
 def reasoner_llm():
     """It thinks `scripted.THOUGHT`, and answers `scripted.ANSWER`."""
-    yield from _shared_llm(scripted.reasoner(), quantization="none")
+    yield from _shared_llm(scripted.reasoner())

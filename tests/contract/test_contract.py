@@ -1,4 +1,4 @@
-"""One contract: through every way in, the same request gets the Python API's answer, or the same cause of refusal."""
+"""One contract: through every way in, a request gets the Python API's answer, or the same cause of refusal."""
 
 import asyncio
 import base64
@@ -66,7 +66,7 @@ class Case:
 
     @property
     def app_fields(self):
-        fields = {"prompt": self.prompt, "system_prompt": SYSTEM, "image_urls": self.image, "repetition_penalty": 1.0}
+        fields = {"prompt": self.prompt, "system_prompt": SYSTEM, "image_urls": self.image}
         return fields | self.options | {"json_schema": self.schema and json.dumps(self.schema)}
 
     def flags(self, folder):
@@ -92,13 +92,13 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def url(miniature_llm):
-    with serving(variant(miniature_llm)) as url:
+def url(llm):
+    with serving(variant(llm)) as url:
         yield url
 
 
 @pytest.fixture
-def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
+def ways(llm, url, table_model, chat_model, tmp_path, capsys):
     from mlflow.exceptions import MlflowException
 
     def post(path, body):
@@ -109,8 +109,8 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
 
     def command(*arguments):
         capsys.readouterr()
-        with mock.patch.dict(os.environ), lending(miniature_llm):
-            status = main([*map(str, arguments), *engine_flags(miniature_llm)])
+        with mock.patch.dict(os.environ), lending(llm):
+            status = main([*map(str, arguments), *engine_flags(llm)])
         return status, *capsys.readouterr()
 
     def ask(case):
@@ -133,8 +133,8 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
     def app(case):
         from app import InferlessPythonModel, RequestObjects
 
-        model = InferlessPythonModel(**miniature_llm.settings.model_dump(exclude_unset=True))
-        with lending(miniature_llm):
+        model = InferlessPythonModel(**llm.settings.model_dump(exclude_unset=True))
+        with lending(llm):
             model.initialize()
         return model.infer(RequestObjects(**case.app_fields)).generated_text
 
@@ -163,7 +163,7 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
         return post("/v1/completions", {"prompt": token_ids, **case.options})["choices"][0]["text"]
 
     async def from_async_code(case):
-        generation = await miniature_llm.submit_async(ChatRequest.parse(case.row))
+        generation = await llm.submit_async(ChatRequest.parse(case.row))
         return "".join([delta.text async for delta in generation])
 
     def content(completion):
@@ -176,7 +176,7 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
             return Refused(str(error))
 
     every = {
-        "python": lambda case: miniature_llm.chat(**case.row).text,
+        "python": lambda case: llm.chat(**case.row).text,
         "python, async": lambda case: asyncio.run(from_async_code(case)),
         "app": app,
         "ask": ask,
@@ -195,6 +195,8 @@ def ways(miniature_llm, url, table_model, chat_model, tmp_path, capsys):
     for_text_alone = {"/tokenize, then /v1/completions": tokenized_and_completed}
 
     def outcomes(case):
+        for name in ("python", "mlflow table", "mlflow chat"):  # a cached prompt rounds otherwise than a new one
+            outcome(every[name], case)
         ways = every if case.image or case.schema else every | for_text_alone
         return {name: outcome(way, case) for name, way in ways.items()}
 

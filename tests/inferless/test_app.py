@@ -39,10 +39,10 @@ def test_the_request_class_and_the_translation_have_the_same_fields_and_the_clas
 
 
 @pytest.mark.parametrize("name", ["image_url", "promt"])
-def test_an_unknown_field_is_refused_by_name(miniature_llm, name):
+def test_an_unknown_field_is_refused_by_name(default_llm, name):
     with pytest.raises(ValueError, match=name):
         RequestObjects(**{name: "a"})
-    assert serving(miniature_llm).infer([{name: "a"}])[0]["generated_text"] == f"{name}: no such option"
+    assert serving(default_llm).infer([{name: "a"}])[0]["generated_text"] == f"{name}: no such option"
 
 
 def test_importing_the_app_loads_nothing_that_the_clis_environment_lacks():
@@ -99,7 +99,7 @@ def test_in_nf4_the_demo_model_reads_a_word_and_a_colour(demo_llm, picture, prom
     assert prompt not in response.generated_text
 
 
-def test_the_response_is_the_python_apis_reply(miniature_llm):
+def test_the_response_is_the_python_apis_reply(default_llm):
     picture = pictures.noise(90, 60)
     sampling = {"temperature": 1.2, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.3, "seed": 3, "max_tokens": 8}
     messages = [
@@ -108,9 +108,10 @@ def test_the_response_is_the_python_apis_reply(miniature_llm):
     ]
     fields = {"prompt": "What is it?", "system_prompt": "Be brief.", "image_urls": pictures.data_url(picture)}
 
-    response = serving(miniature_llm).infer(RequestObjects(**fields, **sampling, do_sample=True))
+    default_llm.chat(messages, max_tokens=1)  # so that both find the same in the cache
+    response = serving(default_llm).infer(RequestObjects(**fields, **sampling, do_sample=True))
 
-    reply = miniature_llm.chat(messages, **sampling)
+    reply = default_llm.chat(messages, **sampling)
     assert response == ResponseObjects(
         generated_text=reply.text,
         finish_reason="length",
@@ -119,26 +120,26 @@ def test_the_response_is_the_python_apis_reply(miniature_llm):
     )
 
 
-def test_an_answer_fits_json_schema(miniature_llm):
+def test_an_answer_fits_json_schema(default_llm):
     schema = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"], "additionalProperties": False}
 
-    response = serving(miniature_llm).infer(RequestObjects(json_schema=json.dumps(schema)))
+    response = serving(default_llm).infer(RequestObjects(json_schema=json.dumps(schema)))
 
     assert (json.loads(response.generated_text), response.finish_reason) == ({"ok": 1}, "stop")
 
 
-def test_the_default_limit_holds_the_record_of_a_full_page(miniature_llm, mapped):
+def test_the_default_limit_holds_the_record_of_a_full_page(default_llm, mapped):
     line = {"description": "Shielded cable, 250 m", "quantity": 12, "unit_price": 1348.25, "total": 16179.5}
     page = json.dumps({"number": "INV-2027-00417", "customer": "Brandt Logistik GmbH", "lines": [line] * 50})
 
-    serving(miniature_llm).infer(RequestObjects(json_schema='{"type": "null"}'))
+    serving(default_llm).infer(RequestObjects(json_schema='{"type": "null"}'))
 
-    assert len(miniature_llm._codec.vocabulary.encode(page)) < mapped[0].max_tokens
+    assert len(default_llm._codec.vocabulary.encode(page)) < mapped[0].max_tokens
 
 
 def test_near_the_end_of_the_context_the_default_max_tokens_shrinks_and_another_is_refused(miniature):
     fields = RequestObjects(prompt="word " * 200).model_dump()  # with every None filled in, as `infer` may get it
-    with LLM(Settings(model=str(miniature), kv_cache_tokens=256, quantization="none")) as llm:
+    with LLM(Settings(model=str(miniature), kv_cache_tokens=256)) as llm:
         response = serving(llm).infer(RequestObjects(**fields))
         with pytest.raises(InvalidRequest, match=r"^max_tokens: "):
             serving(llm).infer(RequestObjects(**fields | {"max_tokens": 99}))
@@ -146,15 +147,16 @@ def test_near_the_end_of_the_context_the_default_max_tokens_shrinks_and_another_
     assert (response.prompt_tokens + response.completion_tokens, response.finish_reason) == (256, "length")
 
 
-def test_a_pdf_is_read_as_the_python_api_reads_it(miniature_llm):
+def test_a_pdf_is_read_as_the_python_api_reads_it(default_llm):
     url = "data:application/pdf;base64," + base64.b64encode(documents.text_pdf("One", "Two", box="0 0 595 20")).decode()
     content = [{"type": "file", "file": {"file_data": url}}, "Sum it up."]
 
-    response = serving(miniature_llm).infer(
+    default_llm.chat([{"role": "user", "content": content}], max_tokens=1)  # so that both find the same in the cache
+    response = serving(default_llm).infer(
         RequestObjects(prompt="Sum it up.", system_prompt="", image_urls=url, max_tokens=4)
     )
 
-    reply = miniature_llm.chat([{"role": "user", "content": content}], max_tokens=4, temperature=0)
+    reply = default_llm.chat([{"role": "user", "content": content}], max_tokens=4, temperature=0)
     assert (response.generated_text, response.prompt_tokens) == (reply.text, len(reply.prompt_token_ids))
 
 
@@ -188,8 +190,8 @@ BAD = [
 
 
 @pytest.mark.parametrize(("fields", "error"), BAD)
-def test_a_lone_bad_request_raises_and_the_next_is_served(miniature_llm, fields, error):
-    model = serving(miniature_llm)
+def test_a_lone_bad_request_raises_and_the_next_is_served(default_llm, fields, error):
+    model = serving(default_llm)
 
     with pytest.raises(InvalidRequest, match=f"^{error}"):
         model.infer(RequestObjects(**fields))
@@ -211,19 +213,20 @@ def test_in_a_batch_each_gets_what_it_would_get_alone_and_errors_stay_in_place(m
         assert (response.finish_reason, response.generated_text) == ("error", str(alone.value))
 
 
-def test_a_batch_is_in_the_engine_together(miniature_llm):
-    batch = threading.Thread(target=serving(miniature_llm).infer, args=([RequestObjects(max_tokens=60)] * 4,))
+def test_a_batch_is_in_the_engine_together(default_llm):
+    batch = threading.Thread(target=serving(default_llm).infer, args=([RequestObjects(max_tokens=60)] * 4,))
     most = 0
 
     batch.start()
     while batch.is_alive():
-        most = max(most, miniature_llm.stats().running)
+        most = max(most, default_llm.stats().running)
         batch.join(0.002)
 
     assert most == 4
 
 
-def test_a_batch_of_dicts_is_answered_with_dicts(miniature_llm):
-    model = serving(miniature_llm)
+def test_a_batch_of_dicts_is_answered_with_dicts(default_llm):
+    model = serving(default_llm)
+    model.infer(RequestObjects(max_tokens=1))  # so that both find the same in the cache
 
     assert model.infer([{"max_tokens": 2}]) == [model.infer(RequestObjects(max_tokens=2)).model_dump()]
