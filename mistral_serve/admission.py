@@ -86,8 +86,8 @@ class Admission:
 
     async def _check_pictures(self, documents: Documents) -> None:
         await self._loader.run(0, self._codec.prepare_for_images)
-        for field, document in documents.items():
-            with blaming(field):
+        for document in dict.fromkeys(documents.values()):  # once each, however often the request has it
+            with blaming(next(field for field in documents if documents[field] is document)):
                 await document.check()
 
     async def _constraints(

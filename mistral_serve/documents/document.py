@@ -26,7 +26,7 @@ class Page:
     pixels: Pixels | None = None  # without them, a model that reads text only can take the page
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Document:
     name: str  # as the caller gave it, if at all
     digest: bytes  # of the bytes that were read

@@ -10,7 +10,7 @@ from mistral_serve.documents.limits import Limits, Refused, blaming
 from mistral_serve.documents.readers import reader_for
 from mistral_serve.errors import FieldPath
 from mistral_serve.runtime.workers import TEXT_WORKERS
-from mistral_serve.schemas import ChatRequest
+from mistral_serve.schemas import ChatRequest, Part
 from mistral_serve.settings import Settings
 
 Documents = Mapping[FieldPath, Document]  # by the place of each file in its request
@@ -22,10 +22,14 @@ _LATEST_READERS: weakref.WeakValueDictionary[bytes, Reader] = weakref.WeakValueD
 async def read_documents(request: ChatRequest, settings: Settings, longest_side: int) -> Documents:
     files = await fetch_files(request, settings)
     limits = Limits(settings, longest_side)  # anew, for what the files unpack to
-    documents = {}
+    documents, known = {}, dict[Part, Document]()
     for field, part in file_parts(request).items():
         with blaming(field):
-            documents[field] = await read_document(files[part.source], limits, part.name, part.page)
+            if part in known:
+                limits.add_pages(len(known[part].pages))
+            else:
+                known[part] = await read_document(files[part.source], limits, part.name, part.page)
+        documents[field] = known[part]
     return documents
 
 
