@@ -17,18 +17,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "LLM",
-    "ChatRequest",
-    "Delta",
-    "EngineError",
-    "Generation",
-    "InvalidRequest",
-    "MistralServeError",
-    "Reply",
-    "Settings",
-    "SetupError",
-    "log_mlflow_model",
-]
+    "LLM", "ChatRequest", "Delta", "EngineError", "Generation", "InvalidRequest", "MistralServeError", "Reply",
+    "Settings", "SetupError", "log_mlflow_model",
+]  # fmt: skip
 
 # Imported on first use: Inferless's CLI loads app.py, and so this package, where only pydantic is installed.
 _MODULES = {

@@ -8,16 +8,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from mistral_serve.chat import ReplyReader
 from mistral_serve.chat.confidence import Choice, field_confidence
+from mistral_serve.engine import sequence as engine
 from mistral_serve.errors import EngineError
 from mistral_serve.schemas import Delta, FinishReason, Logprob, Reply, ToolCall
-
-if TYPE_CHECKING:
-    from mistral_serve.chat import ReplyReader
-    from mistral_serve.engine import sequence as engine
-    from mistral_serve.schemas.tokens import Vocabulary
+from mistral_serve.schemas.tokens import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Generation:
     """Iterate with `for` or `async for` to get the deltas, or call `result`. Leaving a loop early cancels it."""
 
     def __init__(
-        self, sequence: "engine.Sequence", reader: "ReplyReader", vocabulary: "Vocabulary", on_end: Callable[[], None]
+        self, sequence: engine.Sequence, reader: ReplyReader, vocabulary: Vocabulary, on_end: Callable[[], None]
     ) -> None:
         self._sequence = sequence
         self._reader = reader
@@ -131,7 +128,7 @@ class Generation:
     # The rest runs in the engine's thread. Reading the text there ends a request on its stop string at once,
     # however slow its reader is.
 
-    def _on_token(self, token: "engine.Token") -> bool:
+    def _on_token(self, token: engine.Token) -> bool:
         piece = self._reader.push(token.id, last=token.finish_reason is not None)
         reason: FinishReason | None = "stop" if piece.stopped else token.finish_reason
         if reason == "stop" and self._reader.called_tools:
@@ -162,7 +159,7 @@ class Generation:
         self._ended.set_result(error)
         self._wake()
 
-    def _logprob(self, token: "engine.Token") -> Logprob:
+    def _logprob(self, token: engine.Token) -> Logprob:
         top = tuple(Logprob(self._vocabulary.bytes_of(token_id), value) for token_id, value in token.top)
         logprob = math.nan if token.logprob is None else token.logprob
         return Logprob(self._vocabulary.bytes_of(token.id), logprob, top, token.id in self._vocabulary.control_ids)
@@ -173,7 +170,7 @@ class Generation:
         unscored = [Logprob(self._vocabulary.bytes_of(token_id), math.nan) for token_id in others]
         return (*unscored, *map(self._logprob, scored))
 
-    def _choice(self, token: "engine.Token") -> Choice:
+    def _choice(self, token: engine.Token) -> Choice:
         def spelling(token_id: int) -> bytes:
             return b"" if token_id in self._vocabulary.stop_ids else self._vocabulary.bytes_of(token_id)
 

@@ -20,6 +20,7 @@ from mistral_serve.batch.answerer import AnswerAll, Done, Task
 from mistral_serve.batch.engine import answering
 from mistral_serve.batch.fingerprint import model_fingerprint
 from mistral_serve.errors import EngineError, MistralServeError, SetupError
+from mistral_serve.llm import LLM
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -173,8 +174,6 @@ def _load(settings: Settings, loads: Any) -> AnswerAll:
             f"it died {LOADING_DEATHS} times in a row while it loaded the model. The usual cause is too little "
             "memory, and Ray's logs say more"
         )
-    from mistral_serve.llm import LLM
-
     llm = LLM(settings)
     loads.end.remote(worker)
     return answering(llm)

@@ -1,7 +1,6 @@
 """A request to a prompt, with the grammar and the reader for its reply."""
 
 import hashlib
-import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -67,9 +66,8 @@ class Codec:
                 self._encoder.encode_text(text, request.add_special_tokens) if isinstance(text, str) else text
             )
 
-        turns = framed_turns(
-            request, self._thinking, self._encoder.default_system_prompt, self._settings.max_json_depth
-        )
+        usual_prompt = self._encoder.default_system_prompt
+        turns = framed_turns(request, self._thinking, usual_prompt, self._settings.max_json_depth)
         turns = merge([self._with_pages(turn, documents) for turn in turns], ())
         turns, tools = self._tool_format.for_encoder(turns, tools)
         encoded = self._encoder.encode(turns, tools, continuing=bool(begun_reply(request)))
@@ -137,7 +135,7 @@ class Codec:
         self, request: ChatRequest, tools: list[dict[str, Any]], documents: Documents, context_length: int
     ) -> None:
         """Tokenizing a huge prompt takes seconds and gigabytes, only to find what its length already says."""
-        length = sum(len(json.dumps(tool, ensure_ascii=False)) for tool in tools)
+        length = sum(len(str(each)) for each in [*tools, request.json_schema] if each)
         length += sum(len(page.text) for document in documents.values() for page in document.pages.values())
         length += len(request.prompt) if isinstance(request, TextRequest) else 0
         for message in request.messages:

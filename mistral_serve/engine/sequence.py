@@ -5,16 +5,14 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from mistral_serve.engine.constraints import Constraint
 from mistral_serve.engine.history import History
 from mistral_serve.schemas import ChatRequest, TextRequest
 from mistral_serve.schemas.tokens import Prompt, PromptImage
-
-if TYPE_CHECKING:
-    from mistral_serve.engine.constraints import Constraint
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Sequence:
     sampling: Sampling
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
-    constraint: "Constraint | None" = None
+    constraint: Constraint | None = None
     caller: object = field(default_factory=object)  # sequences with the same one count as one when seats are shared
     on_token: Callable[[Token], bool] = lambda token: False  # true ends the sequence
     on_finish: Callable[[Exception | None], None] = lambda error: None  # called exactly once

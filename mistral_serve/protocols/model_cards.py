@@ -1,13 +1,11 @@
 """The loaded model, as OpenAI's, Mistral's and vLLM's clients each expect to find it described."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from typing_extensions import TypedDict
 
+from mistral_serve.llm import LLM
 from mistral_serve.protocols.base import WireFormat
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 
 class Capabilities(TypedDict):
@@ -40,7 +38,7 @@ class Model(WireFormat):
     gives = ModelCard
 
     @staticmethod
-    def describe(llm: "LLM") -> ModelCard:
+    def describe(llm: LLM) -> ModelCard:
         can = Capabilities(completion_chat=True, function_calling=True, reasoning=llm.reasons, vision=llm.sees)
         return ModelCard(
             id=llm.model_name,
@@ -61,5 +59,5 @@ class Models(WireFormat):
     gives = ModelList
 
     @staticmethod
-    def describe(llm: "LLM") -> ModelList:
+    def describe(llm: LLM) -> ModelList:
         return {"object": "list", "data": [Model.describe(llm)]}

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest, errors_renamed
+from mistral_serve.llm import LLM
 from mistral_serve.protocols.answer_bounds import bounded, row_text
 from mistral_serve.protocols.base import Body, Replies, WireFormat
 from mistral_serve.protocols.chat import Chat
@@ -16,9 +17,6 @@ from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.refusals import ErrorBody, Refusal
 from mistral_serve.schemas import ChatRequest, Lenient, explained, sent_as, validate
 from mistral_serve.schemas.json_text import parse_json
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 FORMATS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 # With their types in MLflow. Its params are scalars and flat lists, so the other fields come only as columns.
@@ -103,7 +101,7 @@ class Table(WireFormat):
     takes, gives, refuses, may_stream = TableRequest | Chat.takes, Predictions | Chat.gives, InvocationError, True
 
     @classmethod
-    def read(cls, body: Body, llm: "LLM") -> WireFormat:
+    def read(cls, body: Body, llm: LLM) -> WireFormat:
         return Chat.read(body, llm) if "messages" in body else super().read(body, llm)  # as MLflow's server has it
 
     def parse(self, body: Body) -> list[ChatRequest]:

@@ -1,18 +1,14 @@
 """vLLM's `/tokenize`: the token ids of a text, or of a conversation's whole prompt."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import ConfigDict, Field
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest
+from mistral_serve.llm import LLM
 from mistral_serve.protocols.base import Body, WireFormat
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.schemas import ChatRequest, Lenient, Text, TextRequest, validate
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 
 class TokenizeText(Lenient):
@@ -42,6 +38,6 @@ class Tokenize(WireFormat):
         refuse_misspellings(body, TokenizeText)
         return [TextRequest(**validate(TokenizeText, body).model_dump())]
 
-    async def answer(self, llm: "LLM", generate: object) -> Tokens:
+    async def answer(self, llm: LLM, generate: object) -> Tokens:
         token_ids = await llm.tokenize(self.chat)
         return Tokens(count=len(token_ids), max_model_len=llm.context_length, tokens=token_ids)

@@ -57,6 +57,4 @@ class Reply:
     reasoning: str = ""
     reasoning_tokens: int = 0  # of `token_ids`
     confidence: Confidence | None = None
-    echo: tuple[
-        Logprob, ...
-    ] = ()  # a TextRequest's prompt. A token that was not scored, as the first never is, has NaN
+    echo: tuple[Logprob, ...] = ()  # a TextRequest's prompt. A token that was not scored, like the first, has NaN

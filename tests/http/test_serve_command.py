@@ -21,7 +21,7 @@ from tests.http.helpers import CHAT, PATIENCE, SHORT, events, http_client
 def parse(monkeypatch):
     """Makes the command's arguments. What the command changes in this process is undone afterwards."""
     parser = argparse.ArgumentParser()
-    serve.add_parser(parser.add_subparsers())
+    serve.add_arguments(parser.add_subparsers().add_parser("serve"))
     monkeypatch.delenv("PORT", raising=False)
     handler = signal.getsignal(signal.SIGTERM)
     yield lambda *flags: parser.parse_args(["serve", "--model", "./no-such-folder", *flags])

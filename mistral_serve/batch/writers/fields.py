@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mistral_serve.chat.grammar.references import referenced_by
-from mistral_serve.chat.grammar.walk import Schema, list_in
+from mistral_serve.chat.grammar.walk import Schema, list_in, referenced_by
 
 MAX_NESTED = 500  # a few definitions that each use the next twice would give millions
 

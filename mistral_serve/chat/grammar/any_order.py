@@ -9,8 +9,7 @@ import json
 import math
 
 from mistral_serve.chat.grammar.keywords import json_rule
-from mistral_serve.chat.grammar.references import referenced_by
-from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, subschemas
+from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, referenced_by, subschemas
 
 MAX_KEYS = 63  # a rule's parameter has 64 bits: one for each key that was written, and one for any other key
 MAX_ITEMS = 10_000  # a larger `maxItems` stands for no limit

@@ -11,7 +11,6 @@ from typing import Any
 from llguidance import LLMatcher
 
 from mistral_serve.chat.grammar import patterns
-from mistral_serve.chat.grammar.references import referenced_by
 from mistral_serve.chat.grammar.trial import is_safe_to_compile
 from mistral_serve.chat.grammar.walk import (
     HOLD_DEFINITIONS,
@@ -21,6 +20,7 @@ from mistral_serve.chat.grammar.walk import (
     list_in,
     named_in,
     number_in,
+    referenced_by,
 )
 
 _LAYOUT = {

@@ -5,7 +5,6 @@ from typing import Any
 
 from mistral_serve.chat.grammar.json_schema import enforceable
 from mistral_serve.chat.grammar.keywords import is_enforceable_alone
-from mistral_serve.chat.grammar.references import referenced_by
 from mistral_serve.chat.grammar.walk import (
     HOLD_NAMED_SCHEMAS,
     HOLD_SCHEMAS,
@@ -13,6 +12,7 @@ from mistral_serve.chat.grammar.walk import (
     Schema,
     list_in,
     named_in,
+    referenced_by,
     subschemas,
 )
 from mistral_serve.errors import InvalidRequest

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mistral_serve.chat.grammar.references import referenced_by
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
 
 Schema = dict[str, Any]
 
@@ -16,6 +17,21 @@ KEYWORDS = {
     "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum", "multipleOf",
     "pattern", "propertyNames", "required", "type",
 }  # fmt: skip
+
+
+def referenced_by(node: Schema, root: Schema) -> Any:
+    """What the JSON Pointer in a node's `$ref` leads to, or None. Nothing is ever fetched."""
+    reference = node.get("$ref")
+    if reference == "#":
+        return root
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return None
+    # Opaque, because a caller's schema is not yet known to be valid, and a dialect would read its other keywords.
+    resolver = Registry().resolver_with_root(Resource.opaque(root))
+    try:
+        return resolver.lookup(reference).contents
+    except (Unresolvable, TypeError, ValueError):  # the last two: a step into a number, or by name into a list
+        return None
 
 
 def children(node: Schema, root: Schema) -> list[Schema]:

@@ -1,4 +1,4 @@
-"""The `mistral-serve` command. Each module named in COMMANDS has `add_parser`, and imports heavy things late."""
+"""The `mistral-serve` command. A module in COMMANDS has its help as its docstring, and imports heavy things late."""
 
 import argparse
 import logging
@@ -20,7 +20,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mistral-serve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        import_module(f"{__name__}.{name}").add_parser(commands)
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=str(module.__doc__).partition("\n")[0], description=module.__doc__)
+        command.set_defaults(run=getattr(module, "run", None))  # or each of its own commands has one
+        module.add_arguments(command)
     return parser
 
 

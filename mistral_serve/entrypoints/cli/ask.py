@@ -1,8 +1,10 @@
-"""`mistral-serve ask`: one question, one streamed answer."""
+"""Answer one question, about pictures and PDFs too.
+
+The answer is streamed to stdout, and all else goes to stderr.
+"""
 
 import argparse
 import sys
-from typing import Any
 
 from mistral_serve.entrypoints.cli import terminal
 from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
@@ -11,19 +13,13 @@ from mistral_serve.protocols.answer_bounds import whole_text
 from mistral_serve.settings import GENERATION
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "ask",
-        help="answer one question, about pictures and PDFs too",
-        description="Answer one question. The answer is streamed to stdout, and all else goes to stderr.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the question, or - to read it from stdin")
     parser.add_argument(
         "--image", action="append", default=[], metavar="PATH_OR_URL", help="a picture or a PDF; may be repeated"
     )
     add_request_options(parser)
     add_settings(parser, GENERATION)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

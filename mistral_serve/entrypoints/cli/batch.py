@@ -1,23 +1,19 @@
-"""`mistral-serve batch`: from a table or a folder of documents to a table."""
+"""Answer each row of a table, or each PDF or image in a folder.
+
+After a kill or failed rows, run the same command again: it does only what is missing.
+"""
 
 import argparse
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from mistral_serve.entrypoints.cli import options, terminal
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import GENERATION
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "batch",
-        help="answer each row of a table, or each PDF or image in a folder",
-        description="Answer each row of a table, or each PDF or image in a folder. After a kill or failed rows, run "
-        "the same command again: it does only what is missing.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "input",
         type=Path,
@@ -37,7 +33,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--ray", action="store_true", help="run on Ray: a local one, or the cluster at RAY_ADDRESS")
     parser.add_argument("--workers", type=int, metavar="N", help="with --ray, how many engines (default: one per GPU)")
     options.add_settings(parser, GENERATION)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""`mistral-serve chat`: a conversation in the terminal."""
+"""Hold a conversation in the terminal."""
 
 import argparse
 import contextlib
@@ -8,7 +8,7 @@ import re
 import shlex
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mistral_serve.entrypoints.cli import terminal
 from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
@@ -26,16 +26,10 @@ HELP = '''\
 Ctrl-C              stop an answer'''
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "chat",
-        help="hold a conversation in the terminal",
-        description=f"Hold a conversation in the terminal.\n\n{HELP}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = HELP, argparse.RawDescriptionHelpFormatter
     add_request_options(parser)
     add_settings(parser, GENERATION)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,21 +1,17 @@
-"""`mistral-serve check`: show the prompt that a model really gets, and what makes it unfit for chat."""
+"""Find out why a chat model talks nonsense.
+
+Print the exact prompt for a sample conversation, and exit 1 if the model's chat template or stop tokens are unfit for
+chat, or if every picture would fail. It reads only small files: no weights, no GPU.
+"""
 
 import argparse
-from typing import Any
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.settings import SOURCE
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "check",
-        help="find out why a chat model talks nonsense",
-        description="Print the exact prompt for a sample conversation, and exit 1 if the model's chat template or stop "
-        "tokens are unfit for chat, or if every picture would fail. It reads only small files: no weights, no GPU.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, SOURCE)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,8 @@
-"""`mistral-serve deploy`: checks, then `inferless deploy` from a clean copy."""
+"""Put the model behind an HTTPS API on Inferless.
+
+Check the login, the Hugging Face token, the model and the GPU, then deploy a clean copy of the app to Inferless. A
+second run updates the same deployment. The settings go with it, except for the token.
+"""
 
 import argparse
 from dataclasses import fields
@@ -9,13 +13,7 @@ from mistral_serve.entrypoints.inferless.deploy import deploy, describe, hand_ov
 from mistral_serve.entrypoints.inferless.deployment import FORWARDED_SETTINGS, GPUS, Deployment, default_name
 
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "deploy",
-        help="put the model behind an HTTPS API on Inferless",
-        description="Check the login, the Hugging Face token, the model and the GPU, then deploy a clean copy of the "
-        "app to Inferless. A second run updates the same deployment. The settings go with it, except for the token.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", type=str.upper, choices=GPUS, default="A100", help="default: A100")
     parser.add_argument("--secret", metavar="NAME", help="the Inferless secret that holds HF_TOKEN")
     parser.add_argument(
@@ -31,7 +29,6 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     instead.add_argument("--dry-run", action="store_true", help="list what would be sent, and call no service")
     instead.add_argument("--copy-to", type=Path, metavar="FOLDER", help="only write the copy, for Inferless's own CLI")
     add_settings(parser, ("hf_token", *FORWARDED_SETTINGS))
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,11 +1,10 @@
-"""`mistral-serve mlflow log` and `mistral-serve mlflow deploy`."""
+"""Log the model to MLflow, and serve it on Databricks."""
 
 import argparse
 import contextlib
 import re
 import sys
 from datetime import timedelta
-from typing import Any
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings, require_extra
 from mistral_serve.entrypoints.mlflow import log_mlflow_model
@@ -14,8 +13,7 @@ from mistral_serve.errors import SetupError
 from mistral_serve.settings import WEIGHTS
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("mlflow", help="log the model to MLflow, and serve it on Databricks")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     log = steps.add_parser(

@@ -1,8 +1,12 @@
-"""`mistral-serve plan`: what a model takes on a card, and how many callers fit, from its config alone."""
+"""Work out what fits on a GPU.
+
+Print the memory of the weights and the KV cache, the context, and how many callers fit at once. It needs the model's
+config only: no weights, no GPU. It exits 1 if the model does not fit.
+"""
 
 import argparse
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.errors import InvalidRequest, SetupError
@@ -16,18 +20,11 @@ SIZING = ("kv_cache_tokens", "max_batch_size", "expand_weights")
 GPU_CHOICES = f"{', '.join(CARDS)}, a size such as 31.3GiB, or all"
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "plan",
-        help="work out what fits on a GPU",
-        description="Print the memory of the weights and the KV cache, the context, and how many callers fit at once. "
-        "It needs the model's config only: no weights, no GPU. It exits 1 if the model does not fit.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", type=_gpu, metavar="CARD", help=f"{GPU_CHOICES} (default: this machine's device)")
     tokens_help = "a caller's prompt and answer together (default: %(default)s)"
     parser.add_argument("--tokens", type=int, default=4096, metavar="N", help=tokens_help)
     add_settings(parser, (*WEIGHTS, *SIZING))
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

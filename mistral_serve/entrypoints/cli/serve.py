@@ -1,4 +1,4 @@
-"""`mistral-serve serve`: the HTTP server."""
+"""Serve OpenAI's, Inferless's and MLflow's formats over HTTP, with a page to try them."""
 
 import argparse
 import logging
@@ -16,16 +16,13 @@ from mistral_serve.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "serve OpenAI's, Inferless's and MLflow's formats over HTTP, with a page to try them"
-    parser = commands.add_parser("serve", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sagemaker", nargs="?", type=_is_serve, metavar="without a flag", help=argparse.SUPPRESS)
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets in others, with a key (default: %(default)s)")
     parser.add_argument("--port", type=int, help="0 takes any free one (default: the variable PORT, or else 8000)")
     parser.add_argument("--tls-certificate", type=Path, metavar="FILE", help="serve HTTPS with this PEM chain")
     parser.add_argument("--tls-key", type=Path, metavar="FILE", help="the certificate's private key")
     add_settings(parser, Settings.model_fields)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

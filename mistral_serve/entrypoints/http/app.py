@@ -1,7 +1,5 @@
 """The ASGI app, put together."""
 
-from typing import TYPE_CHECKING
-
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -15,15 +13,13 @@ from mistral_serve.entrypoints.http.gate import Gate
 from mistral_serve.entrypoints.http.memory import return_memory_when_quiet
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.request_log import RequestLog
+from mistral_serve.llm import LLM
 from mistral_serve.protocols.formats import FORMATS
 from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.settings import Settings
 
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
-
-def create_app(llm: "LLM") -> FastAPI:
+def create_app(llm: LLM) -> FastAPI:
     app = create_loading_app(llm.settings)
     attach_model(app, llm)
     return app
@@ -52,7 +48,7 @@ def create_loading_app(settings: Settings) -> FastAPI:
     return app
 
 
-def attach_model(app: FastAPI, llm: "LLM") -> None:
+def attach_model(app: FastAPI, llm: LLM) -> None:
     """Any thread may call this, while the app runs."""
     app.state.service = Service(llm, Metrics(llm), Uploads(llm.settings))
 

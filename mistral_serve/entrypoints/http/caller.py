@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -16,21 +16,19 @@ from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.responses import DONE, HEADERS, events
 from mistral_serve.errors import MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
+from mistral_serve.llm import LLM
 from mistral_serve.protocols.base import Replies, WireFormat
 from mistral_serve.runtime.many import in_order
 from mistral_serve.runtime.places import Reservation
 from mistral_serve.runtime.workers import TEXT_WORKERS
 from mistral_serve.schemas import Delta, Reply
 
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
-
 
 @dataclass
 class Service:
     """What all of a server's requests share."""
 
-    llm: "LLM"
+    llm: LLM
     metrics: Metrics
     uploads: Uploads
     callers_gone: int = 0

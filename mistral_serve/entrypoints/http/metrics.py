@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mistral_serve.generation import Generation
+from mistral_serve.llm import LLM
 from mistral_serve.schemas import Reply
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 PREFIX = "mistral_serve:"
 SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -19,7 +17,7 @@ TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 
 class Metrics:
-    def __init__(self, llm: "LLM") -> None:
+    def __init__(self, llm: LLM) -> None:
         self._llm = llm
         self.registry = CollectorRegistry()
         self.registry.register(self)

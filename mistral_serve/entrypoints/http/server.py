@@ -11,7 +11,7 @@ import time
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -19,10 +19,8 @@ from fastapi import FastAPI
 from mistral_serve.entrypoints.http.app import attach_model, create_app, create_loading_app
 from mistral_serve.entrypoints.http.connection import Connection
 from mistral_serve.errors import SetupError
+from mistral_serve.llm import LLM
 from mistral_serve.settings import Settings
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +95,7 @@ class Server(uvicorn.Server):
         log.info("Stopped after %.1f s", time.monotonic() - began)
 
 
-def create_server(llm: "LLM", tls: Tls | None = None) -> Server:
+def create_server(llm: LLM, tls: Tls | None = None) -> Server:
     return Server(create_app(llm), llm.settings, tls)
 
 
@@ -109,8 +107,6 @@ def load_and_serve(settings: Settings, listener: socket.socket, tls: Tls | None)
 
     def load() -> None:
         try:
-            from mistral_serve.llm import LLM
-
             llm = LLM(settings)
             llm.warm_up()
             attach_model(app, llm)
