@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from functools import lru_cache
 
 import pytest
 
@@ -61,6 +62,16 @@ def demo():
     from mistral_serve.checkpoint.locate import find_checkpoint
 
     return find_checkpoint(Settings(model="demo"), weights=True).folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kept_encoders():
+    """Mistral's tokenizer takes seconds to load. The product keeps only the last, and tests go back and forth."""
+    from mistral_serve.chat import encoders
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoders, "_load_encoder", lru_cache(6)(encoders._load_encoder.__wrapped__))
+        yield
 
 
 def _shared_llm(model, **settings):

@@ -201,6 +201,7 @@ def test_what_only_resembles_thinking_is_text(v11, v13):
         assert v11.read(request(), words) == v13.read(request(), words) == ("", words, [])
 
 
+@pytest.mark.slow
 def test_with_a_template_in_place_of_tekken_json_thinking_is_the_same(v13, miniature, tmp_path):
     from transformers.integrations.mistral import convert_tekken_tokenizer
 

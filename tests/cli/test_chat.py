@@ -65,6 +65,7 @@ def test_text_stays_text(chat, answers):
     assert chat(*lines, newline="\r\n")[0] == answers("/etc/hosts?", "/tmp is full", "def f():\n    /exit", "caf\ufffd")
 
 
+@pytest.mark.slow
 def test_in_a_terminal_ctrl_c_stops_the_answer_and_the_conversation_goes_on(miniature):
     """The miniature never stops by itself, so each answer runs until it is interrupted."""
     ours, theirs = pty.openpty()

@@ -47,7 +47,7 @@ def test_together_they_pass_the_start_ups_checks_and_give_the_twins_logits(tmp_p
 @pytest.mark.parametrize(
     "cases",
     [
-        ("80/bfloat16/mistral", "90/float16/ministral3"),
+        pytest.param(("80/bfloat16/mistral", "90/float16/ministral3"), marks=pytest.mark.runtime),
         pytest.param(
             ("80/float16/mistral", "80/bfloat16/ministral3", "90/bfloat16/mistral", "86/bfloat16/mistral"),
             marks=pytest.mark.slow,

@@ -58,6 +58,7 @@ def workers():
     return {worker: any("libtorch" in region.path for region in worker.memory_maps()) for worker in found}
 
 
+@pytest.mark.slow
 def test_mlflows_server_answers_as_the_python_api_does_from_one_worker(table_uri, miniature_llm, tmp_path):
     with scoring_server(table_uri, tmp_path, workers=2) as client:
         reply = client.post("/invocations", json=TABLE)
@@ -88,6 +89,7 @@ def test_a_worker_that_stands_by_takes_over_and_ends_when_it_is_told_to(table_ur
     assert reply.json() == {"predictions": answers(miniature_llm)}
 
 
+@pytest.mark.slow
 def test_the_entrypoint_is_opt_in_and_serves_from_the_artifacts_folder(table_uri, chat_uri, miniature_llm, tmp_path):
     assert not Model.load(table_uri).metadata
     command = shlex.split(Model.load(chat_uri).metadata["entrypoint"])
@@ -120,7 +122,6 @@ def expected(demo_llm):
 
 @pytest.fixture
 def like_demo_llm(store, monkeypatch):
-    monkeypatch.setenv("MISTRAL_SERVE_DTYPE", "float32")
     monkeypatch.setenv("MISTRAL_SERVE_KV_CACHE_TOKENS", "8192")
 
 

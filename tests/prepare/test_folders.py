@@ -235,6 +235,7 @@ volume.prepared_folder(checkpoint.find_checkpoint(settings, weights=False), sett
 """
 
 
+@pytest.mark.slow
 def test_a_replica_at_work_is_left_alone_and_a_killed_one_is_cleared_away(settings, source, volume, caplog):
     caplog.set_level(logging.INFO, "mistral_serve")
     command = [sys.executable, "-c", STALLING_REPLICA, settings.model_dump_json()]
