@@ -39,6 +39,7 @@ class RequestObjects(BaseModel):
     repetition_penalty: Optional[float] = None
     seed: Optional[int] = None
     think: Optional[bool] = Field(default=None, description="False keeps a reasoning model from thinking first.")
+    cache_salt: Optional[str] = Field(default=None, description="Cached work is shared only under equal salts.")
 
 
 @inferless.response

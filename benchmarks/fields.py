@@ -33,6 +33,14 @@ def invoice(draw: random.Random) -> Case:
     return text, {"number": number, "customer": customer, "total": total / 100}
 
 
+def bill(draw: random.Random) -> Case:
+    """An amount as a model would rather quote it, and in every other bill none at all."""
+    _, truth = invoice(draw)
+    truth["total"] = draw.choice([truth["total"], None])
+    last = f"Amount due: ${truth['total']:.2f}" if truth["total"] else "Status: draft"
+    return f"Invoice number: {truth['number']}\nBill to: {truth['customer']}\n{last}", truth
+
+
 def delivery(draw: random.Random) -> Case:
     date = f"{draw.randrange(2020, 2028)}-{draw.randrange(1, 13):02}-{draw.randrange(1, 29):02}"
     order, floor, carrier = draw.randrange(10**4, 10**5), draw.randrange(1, 5), draw.choice(["truck", "rail", "ship"])
@@ -67,6 +75,11 @@ TASKS = [
             "total a number or null, first": record(total={"anyOf": [NUMBER, NULL]}, number=TEXT, customer=TEXT),
             "no key required": record(number=TEXT, customer=TEXT, total=NUMBER) | {"required": []},
         },
+    ),
+    Task(
+        bill,
+        "number, customer and total",
+        {"dollars or null": record(number=TEXT, customer=TEXT, total={"type": ["number", "null"]})},
     ),
     Task(
         delivery,
@@ -105,10 +118,12 @@ def right_fields(found: Any, truth: Any) -> list[bool]:
     if isinstance(truth, list):
         found = dict(enumerate(found)) if isinstance(found, list) else {}
         return [verdict for index, value in enumerate(truth) for verdict in right_fields(found.get(index), value)]
+    if truth is None:
+        return [found in (None, "", "N/A")]
     if isinstance(truth, str):
         return [str(found).lower() == truth.lower()]
     with contextlib.suppress(ValueError):
-        return [float(str(found).removesuffix("EUR")) == truth]
+        return [float(str(found).removesuffix("EUR").removeprefix("$")) == truth]
     return [False]
 
 

@@ -175,6 +175,8 @@ class Generation:
             return b"" if token_id in self._vocabulary.stop_ids else self._vocabulary.bytes_of(token_id)
 
         likeliest = [(spelling(token_id), math.exp(logprob)) for token_id, logprob in token.top]
+        if spelling(token.id).startswith(b" ") and spelling(token.id) != b" ":  # then a lone space means a digit
+            likeliest = [(b" 0" if other == b" " else other, chance) for other, chance in likeliest]
         return Choice(spelling(token.id), math.exp(token.logprob or 0), likeliest)
 
     def _wake(self) -> None:

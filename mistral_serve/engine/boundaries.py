@@ -4,6 +4,7 @@ A tokenizer joins a space or a bracket to the punctuation after it, but never to
 space after a key means to write a number. If the schema wants a string, it is left to open one with a quote of its own,
 which it has never seen, and junk follows. Such a token is a *dead end*: the tokenizer writes it before nothing that may
 follow. It is forbidden, and its probability goes to the token that leads on to a value, and not to `null` or `[]`.
+Likewise a model that would open a string, where the schema wants a number, means that number and not `null`.
 """
 
 import re
@@ -18,7 +19,7 @@ from mistral_serve.schemas.json_text import ends_in_string
 Merges = dict[int, list[int]]  # for an allowed token, the forbidden ones whose probability it takes
 
 _OPENER = re.compile(rb'("?[:,])?( ?[\[{]+| )')
-_NUMBER = re.compile(rb" ?-?\d?")
+_SCALAR = re.compile(r' ?(-?\d?|"([$]|€|£)?)'.encode())  # the start of a number, or of a string that may hold one
 _CONTENT = ['"', '{"', '["', '[{"', "[1", "[true", "[["]  # how a value that holds something starts
 _SEQUELS = [*_CONTENT, *"0123456789-]}", "[]", "{}", "true", "false", "null"]
 
@@ -33,10 +34,10 @@ class Boundaries:
             for id_, token in enumerate(tokens)
             if _OPENER.fullmatch(token)
         }
-        # What means the same as an opener: itself before a line break, and for a space any start of a number.
+        # What means the same as an opener: itself before a line break, and for a space how a scalar starts.
         self._alike: dict[bytes, list[int]] = defaultdict(list)
         for id_, token in enumerate(tokens):
-            if token and _OPENER.fullmatch(meaning := b" " if _NUMBER.fullmatch(token) else token.rstrip()):
+            if token and _OPENER.fullmatch(meaning := b" " if _SCALAR.fullmatch(token) else token.rstrip()):
                 self._alike[meaning].append(id_)
 
     def mend(self, forbidden: np.ndarray, matcher: LLMatcher, text: bytes) -> Merges:

@@ -36,6 +36,7 @@ class FlatFields(Lenient):
     repetition_penalty: Number | None = None
     seed: Integer | None = None
     think: bool | None = None
+    cache_salt: Text | None = None
 
 
 class FlatRequest(WireFormat):

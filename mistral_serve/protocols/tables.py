@@ -111,7 +111,8 @@ class Table(WireFormat):
         table = validate(TableRequest, body)
         refuse_misspellings(body, TableRequest)
         refuse_misspellings(table.params, TableParams, "params")
-        params = {name: table.params[name] for name in PARAMS if not is_gap(table.params.get(name))}
+        given = {"cache_salt": body.get("cache_salt")} | table.params  # a gateway may add one to any body
+        params = {name: given[name] for name in PARAMS if not is_gap(given.get(name))}
 
         requests = []
         for index, row in enumerate(row for record in table.records() for row in spread(record)):

@@ -52,7 +52,8 @@ class Tensors(FlatRequest):
 
     def parse(self, body: Body) -> list[ChatRequest]:
         fields, self._id = read_inputs(body)
-        return super().parse(fields)
+        parameters = body["parameters"] if isinstance(body.get("parameters"), Mapping) else {}  # KServe's options
+        return super().parse({"cache_salt": body.get("cache_salt") or parameters.get("cache_salt")} | fields)
 
     def whole(self, replies: Replies) -> InferResponse:
         return write_outputs(super().whole(replies), self.model_name, self._id)

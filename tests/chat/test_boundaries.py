@@ -70,12 +70,15 @@ def test_a_model_that_heads_for_a_dead_end_writes_tokens_that_the_tokenizer_woul
     [
         ({"anyOf": [TEXT, NULL]}, " ", " null", '"'),
         ({"anyOf": [TEXT, NULL]}, "4", " null", '"'),  # as after a colon with no space
+        ({"type": ["number", "null"]}, ' "', " null", tuple("-0123456789")),
+        ({"type": ["number", "null"]}, ' "$', " null", tuple("-0123456789")),
         (several(TEXT), " [", " []", '["'),
         (several(record(a=TEXT)), " [\n", " []", '[{"'),  # as where it would indent
     ],
 )
 def test_the_wish_for_a_value_counts_for_that_value_and_not_for_an_empty_one(miniature_llm, value, wish, rival, start):
     bias = dict(zip(ids(miniature_llm, wish, rival), [100, 60], strict=True))
+    bias[ids(miniature_llm, "7")[0]] = 50
     messages = [user("Hi"), {"role": "assistant", "content": '{"total":', "prefix": True}]
 
     reply = miniature_llm.chat(messages, json_schema=record(total=value), logit_bias=bias, max_tokens=3)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from mistral_serve.chat.grammar.outline import instruction
 from mistral_serve.chat.grammar.walk import KEYWORDS, subschemas
-from tests.chat.realistic import SCHEMAS
+from tests.chat.realistic import SCHEMAS, record
 
 
 class Line(BaseModel):
@@ -26,6 +26,27 @@ def test_a_pydantic_class():
         '{paid_by?: "cash" | "card" | null (default: null), "the lines": Line[]}',
         r'where Line is {unit_price: number (description: "Before \"tax\".", minimum: 0)}',
     ]
+
+
+X, Y = record(x={"type": "number"}), record(y={"type": "string", "format": "date"})
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"type": "array", "items": {"anyOf": [X, {"type": "null"}]}}, "({x: number} | null)[]"),
+        ({"allOf": [X, Y]}, '{x: number} & {y: string (format: "YYYY-MM-DD")}'),
+        (
+            X | {"anyOf": [{"$ref": "#/$defs/A"}, True], "$defs": {"A": X}},
+            "{x: number} & (A | any)\nwhere A is {x: number}",
+        ),
+        ({"$ref": "#/components/schemas/A", "components": {"schemas": {"A": X}}}, "A\nwhere A is {x: number}"),
+        (record(next={"$ref": "#"}, optional=["next"]), "{next?: Answer}\nwhere Answer is the whole answer"),
+        ({"type": "integer", "title": "Stars out of five"}, 'integer (title: "Stars out of five")'),
+    ],
+)
+def test_schemas_that_are_combined_or_referred_to(schema, shown):
+    assert instruction(schema).partition("\n")[2] == shown
 
 
 @pytest.mark.parametrize("in_words", [False, True])

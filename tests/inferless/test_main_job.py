@@ -32,3 +32,16 @@ def test_seven_of_eight_invoices_give_the_right_record(app, total):
     right = [all(right_fields(found, truth)) for found, (_, truth) in zip(records, INVOICES, strict=True)]
     assert sum(right) >= 7, records
     assert app.llm.stats().kernels["matmul"].startswith(("c-", "triton"))
+
+
+def test_an_amount_that_the_model_would_quote_is_no_null_and_a_null_is_weighed_against_a_number(app):
+    def total(last_line):
+        prompt = f"Extract the invoice.\n\nInvoice number: INV-2041\nBill to: Marlow & Finch Ltd\n{last_line}"
+        schema = record(number=TEXT, customer=TEXT, total={"type": ["number", "null"]})
+        reply = app.llm.chat([{"role": "user", "content": prompt}], json_schema=schema, temperature=0, confidence=True)
+        return json.loads(reply.text)["total"], reply.confidence["total",]
+
+    (amount, _), (nothing, confidence) = total("Amount due: $4821.37"), total("Status: draft")
+
+    assert (amount, nothing) == (4821.37, None)
+    assert confidence < 0.9  # this small model gives a number about one chance in three

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from mistral_serve import ChatRequest, InvalidRequest, Settings
 from mistral_serve.protocols import tables
 from mistral_serve.protocols.chat import Chat
+from mistral_serve.protocols.tensors import Tensors
 from tests.mlflow.support import ask
 
 SETTINGS = Settings()
@@ -121,3 +122,13 @@ def test_a_refusal_names_the_row_the_field_and_the_cause(body, field, cause):
 
     assert refusal.value.field == field
     assert cause in refusal.value.cause
+
+
+def test_a_salt_is_honoured_wherever_the_body_has_it():
+    rows, salt = {"dataframe_records": [{"messages": [{"role": "user", "content": "Hi"}]}]}, {"cache_salt": "a"}
+    inputs = {"inputs": [{"name": "prompt", "data": ["Hi"]}]}
+    calls = [tables.Table(rows | beside, Settings()) for beside in (salt, {"params": salt})]
+    calls += [Tensors(inputs | beside, Settings()) for beside in (salt, {"parameters": salt})]
+    calls.append(Tensors({"inputs": [{"name": "cache_salt", "data": ["a"]}]}, Settings()))
+
+    assert [call.chat.cache_salt for call in calls] == ["a"] * 5

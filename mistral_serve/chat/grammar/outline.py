@@ -8,77 +8,93 @@ import json
 from functools import partial
 from typing import Any
 
-from mistral_serve.chat.grammar.walk import HOLD_DEFINITIONS, Schema, list_in, named_in
+from mistral_serve.chat.grammar.walk import HOLD_DEFINITIONS, Schema, list_in, named_in, referenced_by
 
 _json = partial(json.dumps, ensure_ascii=False)
+_FORMS = {"date": "YYYY-MM-DD", "time": "hh:mm:ssZ", "date-time": "YYYY-MM-DDThh:mm:ssZ"}
 
 
 def instruction(schema: Schema, *, in_words: bool = False) -> str:
     """The schema need not be valid yet. `in_words` names its fields in a sentence, with no braces around them."""
-    definitions = {
-        f"#/{section}/{name}": (name, node)
-        for section in HOLD_DEFINITIONS
-        for name, node in named_in(schema, section).items()
-    }
-    names = {pointer: name for pointer, (name, _) in definitions.items()}
-    root = {key: value for key, value in schema.items() if key not in (*HOLD_DEFINITIONS, "$schema", "title")}
+    outline = _Outline(schema)
+    root = {key: value for key, value in schema.items() if key not in (*HOLD_DEFINITIONS, "$schema", "components")}
+    if " " not in str(root.get("title", "")):  # the name of a class
+        root.pop("title", None)
     if in_words and root.get("type") == "object" and named_in(root, "properties"):
         del root["type"]
-        fields = ", ".join(f"the {key} as {value}" for key, value in _take_fields(root, names))
-        first = f"Answer in JSON. Give {fields}.{_notes(root)}"
+        fields = ", ".join(f"the {key} as {value}" for key, value in outline.take_fields(root, ", if any,"))
+        lines = [f"Answer in JSON. Give {fields}.{_notes(root)}"]
     else:
-        first = f"Answer with JSON of this type:\n{_value(root, '', names)}"
-    return "\n".join([first, *(f"where {name} is {_value(node, name, names)}" for name, node in definitions.values())])
+        lines = ["Answer with JSON of this type:", outline.value(root)]
+    for name, node in outline.definitions:  # it grows meanwhile
+        lines.append(f"where {name} is {'the whole answer' if node is schema else outline.value(node, name)}")
+    return "\n".join(lines)
 
 
-def _value(node: Any, name: str, names: dict[str, str]) -> str:
-    if not isinstance(node, dict):
-        return "any" if node is True else _json(node)
-    rest = dict(node)
-    if str(rest.get("title", "")).lower().replace(" ", "_") == name.lower().replace(
-        " ", "_"
-    ):  # Pydantic gives each field such a title
-        rest.pop("title", None)
-    return _take_shape(rest, name, names) + _notes(rest)
+class _Outline:
+    """A method that *takes* removes the keywords that it shows."""
+
+    def __init__(self, root: Schema) -> None:
+        self.definitions: list[tuple[str, Any]] = []
+        self._root = root
+        self._pointers: dict[str, str] = {}  # by name
+
+    def value(self, node: Any, name: str = "", *, tight: bool = False) -> str:
+        """`tight` puts it in brackets unless it is one term."""
+        if not isinstance(node, dict):
+            return "any" if node is True else _json(node)
+        rest = dict(node)
+        if str(rest.get("title")).lower().replace(" ", "_") == name.lower().replace(" ", "_"):  # as Pydantic's are
+            rest.pop("title", None)
+        if str(rest.get("format")) in _FORMS:
+            rest["format"] = _FORMS[rest["format"]]
+        choices = self._take_choices(rest, name) or [["any"]]
+        shown = " & ".join(f"({' | '.join(one)})" if one[1:] and choices[1:] else " | ".join(one) for one in choices)
+        return f"({shown}{_notes(rest)})" if tight and (rest or sum(map(len, choices)) > 1) else shown + _notes(rest)
+
+    def take_fields(self, rest: Schema, if_optional: str = "?") -> list[tuple[str, str]]:
+        required = set(map(str, list_in(rest, "required")))
+        if required <= rest["properties"].keys():
+            rest.pop("required", None)
+        if rest.get("additionalProperties") is False:
+            del rest["additionalProperties"]
+        return [
+            ((key if key.isidentifier() else _json(key)) + if_optional * (key not in required), self.value(node, key))
+            for key, node in rest.pop("properties").items()
+        ]
+
+    def _take_choices(self, rest: Schema, name: str) -> list[list[str]]:
+        """A value must fit one term of each list."""
+        kinds = list_in(rest, "type") or [rest.get("type") or ("object" if named_in(rest, "properties") else None)]
+        rest.pop("type", None)
+        if "const" in rest or list_in(rest, "enum"):
+            choices = [[*map(_json, [rest.pop("const")] if "const" in rest else rest.pop("enum"))]]
+        else:
+            choices = [[self._take_kind(str(kind), rest) for kind in kinds]] if kinds[0] else []
+        if referenced_by(rest, self._root) is not None:
+            choices.append([self._name(rest.pop("$ref"))])
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if list_in(rest, keyword):
+                terms = [self.value(branch, name, tight=keyword == "allOf") for branch in rest.pop(keyword)]
+                choices += [[term] for term in terms] if keyword == "allOf" else [terms]
+        return choices
+
+    def _take_kind(self, kind: str, rest: Schema) -> str:
+        if kind == "array" and named_in(rest, "items"):
+            return self.value(rest.pop("items"), tight=True) + "[]"
+        if kind == "object" and named_in(rest, "properties"):
+            return "{" + ", ".join(f"{key}: {value}" for key, value in self.take_fields(rest)) + "}"
+        return kind
+
+    def _name(self, pointer: str) -> str:
+        name = pointer.rpartition("/")[2].replace("#", "Answer")
+        name = name if self._pointers.get(name, pointer) == pointer else pointer
+        if name not in self._pointers:
+            self._pointers[name] = pointer
+            self.definitions.append((name, referenced_by({"$ref": pointer}, self._root)))
+        return name
 
 
 def _notes(rest: Schema) -> str:
     notes = ", ".join(f"{key}: {_json(value)}" for key, value in rest.items())
     return notes and f" ({notes})"
-
-
-def _take_shape(rest: Schema, name: str, names: dict[str, str]) -> str:
-    """The keywords that it shows are removed."""
-    if str(rest.get("$ref")) in names:
-        return names[rest.pop("$ref")]
-    for keyword in ("anyOf", "oneOf"):
-        if list_in(rest, keyword):
-            return " | ".join(_value(branch, name, names) for branch in rest.pop(keyword))
-    kinds = list_in(rest, "type") or [rest.get("type") or ("object" if named_in(rest, "properties") else "any")]
-    rest.pop("type", None)
-    if "const" in rest:
-        return _json(rest.pop("const"))
-    if list_in(rest, "enum"):
-        return " | ".join(map(_json, rest.pop("enum")))
-    return " | ".join(_take_kind(str(kind), rest, names) for kind in kinds)
-
-
-def _take_kind(kind: str, rest: Schema, names: dict[str, str]) -> str:
-    if kind == "array" and named_in(rest, "items"):
-        item = _value(rest.pop("items"), "", names)
-        return f"{item}[]" if item.isidentifier() or item.endswith("}") else f"({item})[]"
-    if kind == "object" and named_in(rest, "properties"):
-        return "{" + ", ".join(f"{key}: {value}" for key, value in _take_fields(rest, names)) + "}"
-    return kind
-
-
-def _take_fields(rest: Schema, names: dict[str, str]) -> list[tuple[str, str]]:
-    required = set(map(str, list_in(rest, "required")))
-    if required <= rest["properties"].keys():
-        rest.pop("required", None)
-    if rest.get("additionalProperties") is False:
-        del rest["additionalProperties"]
-    return [
-        ((key if key.isidentifier() else _json(key)) + ("" if key in required else "?"), _value(node, key, names))
-        for key, node in rest.pop("properties").items()
-    ]
