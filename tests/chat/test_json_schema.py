@@ -224,6 +224,34 @@ def test_what_cannot_be_enforced_is_refused_by_its_keyword(miniature_llm, schema
 
 
 @pytest.mark.parametrize(
+    "fault",
+    [
+        several(text()) | {"uniqueItems": True},
+        {"anyOf": [matching("("), NULL]},
+        {"oneOf": [text(3), text(5)]},
+        {"$ref": "#/$defs/Missing"},
+        {"$ref": "other.json"},
+        {"type": "text"},
+        {"tpye": "string"},
+        {"type": "array", "items": "string"},
+        {"type": "object", "properties": {"amount": "number"}},
+        {"allOf": [BOOLEAN, NULL]},
+        whole(3, 1),
+        among(),
+    ],
+)
+@pytest.mark.parametrize("by_reference", [False, True])
+def test_a_refusal_names_the_field_among_sound_ones(miniature_llm, fault, by_reference):
+    sound = {"oneOf": [record(kind=among("a")), record(kind=among("b"))]}
+    line = record(before=sound, price=fault, after=sound)
+    lines = several({"$ref": "#/$defs/Line"} if by_reference else line, 1, 2)
+    schema = record(date=formatted("date"), lines=lines, parts={"type": "array", "items": {"$ref": "#"}})
+
+    with pytest.raises(InvalidRequest, match=r"in the field `lines\[\]\.price`, "):
+        miniature_llm.stream([user("Hi")], json_schema=schema | {"$defs": {"Line": line} if by_reference else {}})
+
+
+@pytest.mark.parametrize(
     "extras",
     [
         {"x-order": 1, "$comment": "a", "nullable": False, "example": 1, "deprecated": True},

@@ -1,13 +1,16 @@
-"""A caller's JSON Schema, made ready for llguidance or refused with the keyword's name."""
+"""A caller's JSON Schema, made ready for llguidance or refused with the names of the field and the keyword."""
 
+import time
 from copy import deepcopy
 
-from mistral_serve.chat.grammar.keywords import compile_fault, is_enforceable_alone, narrow, unseen_fault
+from mistral_serve.chat.grammar.keywords import compile_fault, is_enforceable_alone, is_to_blame, narrow, unseen_fault
 from mistral_serve.chat.grammar.mistakes import find_mistake
 from mistral_serve.chat.grammar.patterns import is_for_decimals
-from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, subschemas
+from mistral_serve.chat.grammar.walk import Schema, in_field, list_in, named_in, subschemas
 from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.schemas.json_text import parse_json, write_json
+
+_BLAME_SECONDS = 5  # for trying one node after another. Past that, a refusal names no field.
 
 
 def check_schema(schema: Schema, field: Where, max_depth: int) -> None:
@@ -44,9 +47,13 @@ def _narrow_all(root: Schema) -> str | None:
         _leave_out_decimal_string(node)
     for node in list(subschemas(root, root)):
         if cause := unseen_fault(node):
-            return cause
+            return in_field(cause, node, root)
         narrow(node, root)
-    return compile_fault(root)
+    if not (cause := compile_fault(root)):
+        return None
+    deadline = time.monotonic() + _BLAME_SECONDS
+    nodes = (node for node in reversed(list(subschemas(root, root))) if time.monotonic() < deadline)
+    return in_field(cause, next((node for node in nodes if is_to_blame(node, root, cause)), root), root)
 
 
 def _leave_out_decimal_string(node: Schema) -> None:

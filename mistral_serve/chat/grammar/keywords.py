@@ -74,14 +74,26 @@ def compile_fault(schema: Schema) -> str | None:
 
 def is_enforceable_alone(node: Schema) -> bool:
     """Whether a node's own keywords are, whatever the schemas within it say."""
-    alone = {key: value for key, value in node.items() if key not in (*HOLD_SCHEMAS, *HOLD_DEFINITIONS, "$ref")}
-    for key in HOLD_NAMED_SCHEMAS:
-        if named_in(node, key):
-            alone[key] = dict.fromkeys(node[key], True)
+    alone = _alone(node)
     if unseen_fault(alone):
         return False
     narrow(alone, alone)
     return not compile_fault(alone)
+
+
+def is_to_blame(node: Schema, root: Schema, cause: str) -> bool:
+    """Whether `compile_fault(root)` gave that cause for this node. llguidance does not say where it failed."""
+    if cause.startswith("`$ref`"):
+        return str(node.get("$ref")).startswith("#/") and referenced_by(node, root) is None
+    with_branches = ("oneOf" if cause.startswith("`oneOf`") else "allOf") in node
+    definitions = {key: named_in(root, key) for key in HOLD_DEFINITIONS}
+    own = compile_fault(definitions | node if with_branches else _alone(node)) or ""
+    return own == cause or ("Unsatisfiable" in own and "Unsatisfiable" in cause)
+
+
+def _alone(node: Schema) -> Schema:
+    alone = {key: value for key, value in node.items() if key not in (*HOLD_SCHEMAS, *HOLD_DEFINITIONS, "$ref")}
+    return alone | {key: dict.fromkeys(node[key], True) for key in HOLD_NAMED_SCHEMAS if named_in(node, key)}
 
 
 def unseen_fault(node: Schema) -> str | None:
@@ -174,7 +186,8 @@ def _would_be_altered(value: Any) -> bool:
 
 
 def _explain(error: str) -> str:
-    cause = re.split(r"\n +\d+ \| ", error)[0].rpartition("JSON schema: ")[2]  # without the grammar's own text
+    # Without the grammar's own text, and the addresses within it.
+    cause = re.split(r"\n +\d+ \| |\s+while processing ", error)[0].rpartition("JSON schema: ")[2]
     if cause.startswith("oneOf"):
         return "`oneOf` has branches that may overlap; use `anyOf`"
     if "recursion limit" in cause:

@@ -58,6 +58,22 @@ def subschemas(start: Schema, root: Schema) -> Iterator[Schema]:
                 stack += named_in(node, key).values()
 
 
+def in_field(cause: str, node: Schema, root: Schema) -> str:
+    """The cause, with the first field of the answer that `node` applies to, such as `lines[].price`."""
+    seen: set[int] = set()
+    stack = [("", root)]
+    while stack:
+        field, parent = stack.pop()
+        if parent is node:
+            return f"in the field `{field.removeprefix('.')}`, {cause}" if field else cause
+        if id(parent) not in seen:
+            seen.add(id(parent))
+            steps = {id(child): f".{name}" for name, child in named_in(parent, "properties").items()}
+            steps |= {id(child): "[]" for child in [parent.get("items"), *list_in(parent, "prefixItems")]}
+            stack += [((field + steps.get(id(child), ""))[-200:], child) for child in children(parent, root)[::-1]]
+    return cause
+
+
 def list_in(node: Schema, key: str) -> list[Any]:
     return node[key] if isinstance(node.get(key), list) else []
 
