@@ -10,8 +10,8 @@ import torch
 from benchmarks.common import hardware_name, print_table, read_bandwidth
 from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
-from mistral_serve.kernels.gpu.choice import triton_matmuls
-from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, EXPANDED, ROW_RANGES, Heat
+from mistral_serve.kernels.gpu.heat import BITSANDBYTES, EXPANDED, Heat
+from mistral_serve.kernels.gpu.multiplier import Multiplier
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.quant import nf4
@@ -21,7 +21,9 @@ from testbed import models
 
 def shares(heat: Heat, rows: int, bandwidth: float) -> list[str]:
     """Every candidate is credited with the 4-bit bytes, so that a larger share is a shorter time."""
-    seconds = heat.ranking(rows, with_copy=True)
+    tilings = Multiplier.untuned(heat).alternatives(rows)
+    candidates = {name: heat.ours(each.of_answers) for name, each in tilings.items()}
+    seconds = heat.ranking(rows, candidates | heat.borrowed(with_copy=True))
     ours = next((name for name in seconds if name.startswith("triton")), "none ran")
     least = heat.matrix_count * math.prod(heat.shape) * nf4.BYTES_PER_WEIGHT / bandwidth
     names = (ours, BITSANDBYTES, EXPANDED)
@@ -36,8 +38,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         race = Race(Path(scratch) / "none", partial(hardware.seconds_of, device=device, as_graph=True))
         for role, shape in parse_config(models.mistral3_config()).matrix_shapes.items():
-            heat = Heat(race, shape, triton_matmuls(shape, device, dtype), device, dtype)
-            table += [[role, rows, *shares(heat, rows, bandwidth)] for rows in ROW_RANGES]
+            heat = Heat(race, shape, device, dtype)
+            table += [[role, rows, *shares(heat, rows, bandwidth)] for rows in (1, 8, 32, 64)]
     print(f"{hardware_name()}, on which a plain sum reads {bandwidth / 1e9:,.0f} GB/s\n")
     print_table(["Matrix", "Rows", "Ours", "bitsandbytes", "Expanded copy", "Our best tiling"], table)
 

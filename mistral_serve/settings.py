@@ -40,7 +40,7 @@ class Settings(BaseSettings):
     max_batch_size: int = Field(default=64, ge=1)
     """Requests that are decoded together."""
     tokens_per_step: int | None = Field(default=None, ge=1)
-    """Prompt tokens in one step (1,024 on a GPU, 128 on a CPU). Fewer keeps streams smoother beside long prompts."""
+    """Prompt tokens in one step (4,096 on a GPU, 128 on a CPU). Fewer keeps streams smoother beside long prompts."""
     custom_kernels: bool = True
     """Use our own kernels, in Triton on a GPU and in C on a CPU. Without them, torch's and bitsandbytes' serve."""
     expand_weights: bool = True

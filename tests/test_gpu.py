@@ -1,7 +1,9 @@
 """What only a GPU can show. The weights are random, so nothing is downloaded."""
 
 import logging
+from collections import defaultdict
 from contextlib import closing
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from mistral_serve.checkpoint.budget import Budget, GiB
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.engine.start import build_engine, start_engine, warm_up
-from mistral_serve.kernels.gpu.choice import triton_matmuls
+from mistral_serve.kernels.gpu.repacked import Repacked
 from mistral_serve.model.batch import Span
 from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
@@ -56,17 +58,47 @@ def warm_engine(source, **settings):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_tiling_of_the_matmul_is_right_and_repeats_bit_for_bit(device, dtype):
+def test_every_tiling_of_the_matmul_is_right_and_gives_a_row_the_same_bits_among_any_others(device, dtype):
+    from mistral_serve.kernels.gpu.nf4_matmul import TILINGS, expand, new_counters, nf4_matmul, splits_for
+
     generator = torch.Generator(device).manual_seed(0)
-    for shape in [*parse_config(REAL_WIDTH).matrix_shapes.values(), (1000, 576)]:
-        matrix = nf4.random_matrix(shape, generator)
-        x = torch.randn(64, shape[1], generator=generator, device=device).to(dtype)
-        expected = x.float() @ matrix.expanded(torch.float32).T
-        for name, matmul in triton_matmuls(shape, device, dtype).items():
-            for rows in (1, 3, 17, 64):
-                first, *later = (matmul(matrix, x[:rows]) for _ in range(20))
-                assert relative_error(first, expected[:rows]) < 0.005, (shape, name, rows)
-                assert all(torch.equal(first, again) for again in later), (shape, name, rows)
+    for shape in [*parse_config(REAL_WIDTH).matrix_shapes.values(), (1008, 576)]:
+        matrix, counters = nf4.random_matrix(shape, generator), new_counters(shape, device)
+        repacked, x = (
+            Repacked.of(matrix, dtype),
+            torch.randn(200, shape[1], generator=generator, device=device).to(dtype),
+        )
+        assert relative_error(expand(repacked), matrix.expanded()) < 0.005
+        for splits in (1, splits_for(shape, hardware.card(device).multiprocessors)):
+            first = nf4_matmul(repacked, x, TILINGS[16][0], splits, counters)
+            assert relative_error(first, x.float() @ matrix.expanded().T) < 0.005, (shape, splits)
+            for tiling, rows in product(chain(*TILINGS.values()), (1, 3, 17, 64, 200)):
+                again = (nf4_matmul(repacked, x[-rows:], tiling, splits, counters) for _ in range(5))
+                assert all(torch.equal(y, first[-rows:]) for y in again), (shape, splits, tiling, rows)
+
+
+def test_a_request_gets_the_same_bits_alone_in_a_crowd_from_the_cache_and_chunked_anyhow():
+    engine = warm_engine(REAL_WIDTH, kv_cache_tokens=1 << 16)
+    pixels = np.random.default_rng(0).standard_normal((3, 280, 420), dtype=np.float32)
+    pictured = Prompt(random_ids(200), (PromptImage(pixels.copy, list(range(1, 151)), b"noise"),))
+    prompts = [pictured, *(Prompt(random_ids(length, length)) for length in (1, 17, 33, 130, 600, 2100, 9000))]
+
+    def answers(groups, salt, tokens_per_step=4096, strangers=0):
+        engine.scheduler.tokens_per_step, tokens = tokens_per_step, defaultdict(list)
+        for group in groups:
+            for prompt in group:
+                # This penalty makes it repeat itself, so that a lone stream's guesses are taken.
+                submit(engine, prompt.salted(salt), 24, tokens[prompt].append, top_logprobs=3, frequency_penalty=-2)
+            for seed in range(strangers):
+                submit(engine, random_ids(5 + seed, 10000 + seed), 1 + seed % 30)
+            drain(engine)
+        return [tokens[prompt] for prompt in prompts]
+
+    one_by_one = [[prompt] for prompt in prompts]
+    alone = answers(one_by_one, "cold")
+    assert answers(one_by_one, "cold") == alone  # from the cache
+    for tokens_per_step, strangers in [(4096, 0), (4096, 56), (1500, 9), (700, 20), (530, 3), (97, 30)]:
+        assert answers([prompts], f"{tokens_per_step} {strangers}", tokens_per_step, strangers) == alone
 
 
 @pytest.mark.parametrize("custom_kernels", [True, False])
@@ -99,7 +131,7 @@ def test_no_fast_path_fails_and_nf4_logits_stay_close_to_transformers_in_prefill
         assert relative_error(graph.run([Span(token_ids[200:end], 200, table, end - 200)]), expected[200:end]) < 0.05
     ours = [record for record in caplog.records if record.name.startswith("mistral_serve")]
     assert [record.getMessage() for record in ours if record.levelno >= logging.WARNING] == []
-    assert runner.decoder.kernels.attends_in_place
+    assert set(runner.decoder.kernels.names.values()) == {"triton"}
 
 
 def test_a_full_size_image_and_every_kind_of_sampling_share_a_batch_and_all_memory_comes_back(device):

@@ -72,8 +72,10 @@ class Pictures:
         deadline = time.monotonic() + SLICE_SECONDS
         try:
             while True:
+                # Or the clock would time only the launches. It waits for the layer before, so the device never idles.
+                wait = hardware.mark(self.tower.device)
                 next(self._encodings[digest])
-                hardware.synchronize(self.tower.device)  # or the clock would time only the launches
+                wait()
                 if time.monotonic() >= deadline:
                     return None
         except StopIteration as end:

@@ -64,7 +64,7 @@ def build_engine(matrices: Matrices, settings: Settings) -> Engine:
     scheduler = Scheduler(
         BlockPool(blocks),
         max_batch_size=settings.max_batch_size,
-        tokens_per_step=settings.tokens_per_step or (1024 if device.type == "cuda" else 128),
+        tokens_per_step=settings.tokens_per_step or (4096 if device.type == "cuda" else 128),
         prefix_cache=settings.prefix_cache,
         shortest_match=shortest_match if settings.prompt_lookup else None,
     )

@@ -128,7 +128,7 @@ def _span_of(chunk: Chunk) -> Span:
         within = slice(bisect_left(image.positions, chunk.start), bisect_left(image.positions, end))
         if image.positions[within]:  # a chunk can lie wholly between two of a picture's rows
             images.append((image.positions[within], embeddings[within]))
-    return Span(chunk.token_ids, chunk.start, sequence.blocks, chunk.outputs, images)
+    return Span(chunk.token_ids, chunk.start, sequence.blocks, chunk.outputs, images, not sequence.decoding)
 
 
 def _draw_together(logits: dict[Sequence, Tensor]) -> dict[Sequence, Iterator[Token]]:

@@ -2,30 +2,53 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from typing import NamedTuple
 
 from torch import Tensor
 
 from mistral_serve.kernels import plain
+from mistral_serve.kernels.chunks import Chunks
 from mistral_serve.quant import Matrix
 
 Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
 # By an operation's name in `Kernels`, its name in the log and the metrics.
-JOBS = {"add_norm": "norm", "rope_and_store": "rope", "swiglu": "swiglu", "decode_attention": "attention"}
+JOBS = {
+    "add_norm": "norm",
+    "rope_and_store": "rope",
+    "swiglu": "swiglu",
+    "decode_attention": "attention",
+    "prompt_attention": "prompt_attention",
+}
+
+
+class Projection(NamedTuple):
+    """Multiplies by one matrix. The few rows of answers and the many of prompts may each have their own way."""
+
+    linear: Linear
+    of_prompts: Linear | None = None
+
+    def __call__(self, x: Tensor, is_prompt: bool = False) -> Tensor:
+        return self.of_prompts(x) if is_prompt and self.of_prompts else self.linear(x)
+
+
+def plain_projection(matrix: Matrix) -> Projection:
+    return Projection(matrix.matmul)
 
 
 @dataclass(frozen=True)
 class Kernels:
     """What does each job of the decoder. `plain` says what the jobs are."""
 
-    linear: Callable[[Matrix], Linear] = attrgetter("matmul")
+    projection: Callable[[Matrix], Projection] = plain_projection
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor] = plain.rope_and_store
     swiglu: Callable[[Tensor], Tensor] = plain.swiglu
     decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = plain.gather_attention
+    prompt_attention: Callable[[Tensor, Tensor, Chunks], Tensor] = plain.gather_prompts
 
     extra_rows_are_cheap: bool = False  # whether a step of five rows takes about as long as a step of one
+    prompts_apart: bool = False  # whether answers get a pass of their own, so that no prompt changes their rounding
     names: dict[str, str] = field(default_factory=dict)  # by job, for the log and the metrics
 
     @property

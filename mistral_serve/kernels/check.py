@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mistral_serve.kernels.chunks import Chunks
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.schemas.paging import BLOCK_SIZE
 
@@ -64,6 +65,16 @@ class Probes:
         positions = torch.linspace(self._blocks * BLOCK_SIZE - 3, 0, rows).long().to(self._device)
         queries, cache = self._noise(rows, self._config.heads, self._config.head_dim), self._cache()
         return lambda attention: lambda: attention(queries, cache, tables, positions)
+
+    def prompt_attention(self, rows: int) -> Probe:
+        """A prompt's first chunk, and another's that ends with the cache."""
+        tables, end = (
+            torch.randint(self._blocks, (2, self._blocks), generator=self._generator),
+            self._blocks * BLOCK_SIZE,
+        )
+        chunks = Chunks([(0, rows), (end - 3 * rows, end)], tables.tolist(), self._device)
+        queries, cache = self._noise(4 * rows, self._config.heads, self._config.head_dim), self._cache()
+        return lambda attention: lambda: attention(queries, cache, chunks)
 
     def _cache(self) -> Tensor:
         return self._noise(self._blocks, BLOCK_SIZE, 2 * self._config.kv_heads, self._config.head_dim)

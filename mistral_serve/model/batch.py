@@ -1,6 +1,6 @@
 """From the parts of many sequences to the tensors of one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve.kernels import Kernels
-from mistral_serve.kernels.plain import Attend, gather_prefill
+from mistral_serve.kernels.chunks import Chunks
 from mistral_serve.runtime.hardware import upload
 from mistral_serve.schemas.paging import PADDING_BLOCK, blocks_for, slot_of
 
@@ -16,6 +16,8 @@ from mistral_serve.schemas.paging import PADDING_BLOCK, blocks_for, slot_of
 TOKEN, POSITION, SLOT, TABLE = range(4)
 
 GATHERED_TOKENS = 1 << 16  # the most that one gather copies: 256 MiB at the real shapes
+
+Attend = Callable[[Tensor, Tensor], Tensor]  # queries [tokens, heads, dim] and a layer's cache, to the queries' shape
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Span:
     table: list[int]
     outputs: int  # how many of its last tokens need logits
     images: Sequence[tuple[list[int], Tensor]] = ()  # positions, and the embeddings that replace their tokens'
+    is_prompt: bool = False
 
     @property
     def end(self) -> int:
@@ -35,7 +38,7 @@ class Span:
     @property
     def is_decoding(self) -> bool:
         """Whether each token can be a row of a decode step."""
-        return self.outputs == len(self.token_ids) and not self.images
+        return self.outputs == len(self.token_ids) and not self.is_prompt and not self.images
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Batch:
     segments: list[tuple[int, Attend]]  # so many tokens attend in this way, then so many in that
     outputs: Tensor | None = None  # the tokens that need logits, if not all do
     images: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # tokens, and their embeddings
+    is_prompt: bool = False  # whether any of it is
 
 
 def decode_inputs(spans: list[Span], rows: int) -> np.ndarray:
@@ -72,15 +76,13 @@ def decode_batch(inputs: Tensor, kernels: Kernels) -> Batch:
 
 
 def mixed_batch(spans: list[Span], kernels: Kernels, device: torch.device) -> Batch:
-    """Any spans, in their order. With those of one token first, longest first, they need the fewest attention calls."""
+    """Any spans, in their order. With the answers first, longest first, they need the fewest attention calls."""
     segments = []
     for group in _groups(spans, kernels.attends_in_place):
-        first = group[0]
-        if len(first.token_ids) == 1:
+        if _is_row(group[0]):
             segments += decode_batch(upload(decode_inputs(group, len(group)), device), kernels).segments
         else:
-            table = upload(first.table[: blocks_for(first.end)], device)
-            segments.append((len(first.token_ids), gather_prefill(table, first.start, first.end)))
+            segments.append(_prompt_segment(group, kernels, device))
 
     tokens: list[tuple[int, int, int]] = []
     outputs: list[int] = []
@@ -94,7 +96,17 @@ def mixed_batch(spans: list[Span], kernels: Kernels, device: torch.device) -> Ba
 
     token_ids, token_positions, slots = upload(tokens, device).unbind(1)
     wanted = None if len(outputs) == len(tokens) else upload(outputs, device)
-    return Batch(token_ids, token_positions, slots, segments, wanted, images)
+    return Batch(token_ids, token_positions, slots, segments, wanted, images, not all(map(_is_row, spans)))
+
+
+def _is_row(span: Span) -> bool:
+    return span.is_decoding and len(span.token_ids) == 1
+
+
+def _prompt_segment(spans: list[Span], kernels: Kernels, device: torch.device) -> tuple[int, Attend]:
+    chunks = Chunks([(span.start, span.end) for span in spans], [span.table for span in spans], device)
+    tokens = sum(len(span.token_ids) for span in spans)
+    return tokens, lambda queries, cache: kernels.prompt_attention(queries, cache, chunks)
 
 
 def _groups(spans: list[Span], in_place: bool) -> list[list[Span]]:
@@ -110,8 +122,8 @@ def _groups(spans: list[Span], in_place: bool) -> list[list[Span]]:
 
 def _may_join(group: list[Span], span: Span, in_place: bool) -> bool:
     longest = group[0]
-    if len(span.token_ids) > 1 or len(longest.token_ids) > 1:
-        return False
+    if not (_is_row(span) and _is_row(longest)):
+        return _is_row(span) == _is_row(longest)
     # A gather pads each row to the longest, so there only rows of like length go together.
     alike = span.end <= longest.end <= 2 * span.end + 128
     return in_place or (alike and longest.end * (len(group) + 1) <= GATHERED_TOKENS)

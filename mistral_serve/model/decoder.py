@@ -14,11 +14,11 @@ from mistral_serve.schemas.paging import BLOCK_SIZE
 class Layer:
     def __init__(self, weights: Weights, kernels: Kernels, index: int) -> None:
         self.attention_norm = weights.norm(f"layers.{index}.input_layernorm")
-        self.qkv = kernels.linear(weights.layer_matrix(index, "qkv"))
-        self.out = kernels.linear(weights.layer_matrix(index, "out"))
+        self.qkv = kernels.projection(weights.layer_matrix(index, "qkv"))
+        self.out = kernels.projection(weights.layer_matrix(index, "out"))
         self.mlp_norm = weights.norm(f"layers.{index}.post_attention_layernorm")
-        self.gate_up = kernels.linear(weights.layer_matrix(index, "gate_up"))
-        self.down = kernels.linear(weights.layer_matrix(index, "down"))
+        self.gate_up = kernels.projection(weights.layer_matrix(index, "gate_up"))
+        self.down = kernels.projection(weights.layer_matrix(index, "down"))
 
 
 class Decoder:
@@ -27,7 +27,7 @@ class Decoder:
         self.layers = [Layer(weights, kernels, index) for index in range(self.config.layers)]
         self.norm = weights.norm("norm")
         self.embeddings, head = weights.embeddings_and_head()
-        self.head = kernels.linear(head)
+        self.head = kernels.projection(head)
         self.rope = Rope(self.config, self.device, self.dtype)
 
     def new_cache(self, blocks: int) -> list[Tensor]:
@@ -38,7 +38,7 @@ class Decoder:
 
     def forward(self, batch: Batch, cache: list[Tensor]) -> Tensor:
         """Write the batch's keys and values to the cache, and return logits [outputs, vocabulary]."""
-        kernels, eps = self.kernels, self.config.norm_eps
+        kernels, eps, is_prompt = self.kernels, self.config.norm_eps, batch.is_prompt
         cos, sin = self.rope.rotation(batch.positions)
         query_scales = self.rope.query_scales(batch.positions)
 
@@ -47,7 +47,8 @@ class Decoder:
         stream = torch.zeros_like(update)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             stream, normed = kernels.add_norm(stream, update, layer.attention_norm, eps)
-            queries = kernels.rope_and_store(layer.qkv(normed), cos, sin, batch.slots, layer_cache, query_scales)
+            qkv = layer.qkv(normed, is_prompt)
+            queries = kernels.rope_and_store(qkv, cos, sin, batch.slots, layer_cache, query_scales)
             attended = _attend(batch, queries, layer_cache).flatten(1)
             if layer is self.layers[-1] and batch.outputs is not None:
                 # The cache now has all that later tokens need, so only those that want logits go on.
@@ -55,8 +56,9 @@ class Decoder:
                     return stream.new_empty(0, self.config.vocabulary_size)
                 stream, attended = stream.index_select(0, batch.outputs), attended.index_select(0, batch.outputs)
 
-            stream, normed = kernels.add_norm(stream, layer.out(attended.contiguous()), layer.mlp_norm, eps)
-            update = layer.down(kernels.swiglu(layer.gate_up(normed)))
+            update = layer.out(attended.contiguous(), is_prompt)
+            stream, normed = kernels.add_norm(stream, update, layer.mlp_norm, eps)
+            update = layer.down(kernels.swiglu(layer.gate_up(normed, is_prompt)), is_prompt)
 
         _, normed = kernels.add_norm(stream, update, self.norm, eps)
         return self.head(normed)

@@ -10,7 +10,7 @@ from torch import Tensor
 from mistral_serve.kernels.check import require_close
 from mistral_serve.model.batch import TABLE, Span, decode_batch, decode_inputs
 from mistral_serve.model.decoder import Decoder
-from mistral_serve.runtime.hardware import Capture, Replay
+from mistral_serve.runtime.hardware import Capture, Replay, upload
 from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Graph:
         """The logits are valid until any graph runs again."""
         inputs = decode_inputs(spans, len(self.inputs))
         # The tables' further columns keep earlier steps' blocks, which lie past every row's position.
-        self.inputs[:, : inputs.shape[1]].copy_(torch.from_numpy(inputs), non_blocking=True)
+        self.inputs[:, : inputs.shape[1]].copy_(upload(inputs, self.inputs.device))
         self.replay()
         return self.logits[: sum(span.outputs for span in spans)]
 

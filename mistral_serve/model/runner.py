@@ -1,12 +1,16 @@
 """The decoder and its cache behind one call: spans in, logits out."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 
+import torch
 from torch import Tensor
 
-from mistral_serve.model.batch import Span, mixed_batch
+from mistral_serve.model.batch import Span, decode_batch, decode_inputs, mixed_batch
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.graphs import Graph
+from mistral_serve.runtime.hardware import upload
 
 
 @dataclass
@@ -16,13 +20,24 @@ class Runner:
     graphs: list[Graph] = field(default_factory=list)
 
     def forward(self, spans: list[Span]) -> Tensor:
-        """Logits for each span's outputs, in order. Repeating a call does no harm: it writes the same cache."""
-        if self.graphs and all(span.is_decoding for span in spans):
+        """Logits for each span's outputs, with the answers first. A call may be repeated: it writes the same cache."""
+        if not self.decoder.kernels.prompts_apart:
+            return self._pass(spans)
+        logits = [self._pass(list(alike)) for _, alike in groupby(spans, attrgetter("is_decoding"))]
+        return logits[0] if len(logits) == 1 else torch.cat(logits)
+
+    def _pass(self, spans: list[Span]) -> Tensor:
+        kernels, device = self.decoder.kernels, self.decoder.device
+        if all(span.is_decoding for span in spans):
             rows, context = sum(span.outputs for span in spans), max(span.end for span in spans)
             for graph in self.graphs:
                 if graph.fits(rows, context):
                     return graph.run(spans)
-        return self.decoder.forward(mixed_batch(spans, self.decoder.kernels, self.decoder.device), self.cache)
+            if kernels.prompts_apart:
+                return self.decoder.forward(
+                    decode_batch(upload(decode_inputs(spans, rows), device), kernels), self.cache
+                )
+        return self.decoder.forward(mixed_batch(spans, kernels, device), self.cache)
 
     def clear(self, blocks: list[int]) -> None:
         for layer in self.cache:

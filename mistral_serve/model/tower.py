@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve.model.weights import Weights
+from mistral_serve.runtime.hardware import upload
 
 Encoding = Generator[None, None, Tensor]  # pauses after each layer, and returns the embeddings [tokens, width]
 
@@ -42,7 +43,7 @@ class Tower:
 
     def encode(self, pixels: np.ndarray) -> Encoding:
         tower, projector = self.modules
-        return self._encode(tower, projector, torch.tensor(pixels[None]).to(self.device, self._dtype))
+        return self._encode(tower, projector, upload(pixels[None], self.device, np.float32).to(self._dtype))
 
 
 def _build_pixtral(config: Any) -> list[Any]:
@@ -56,7 +57,7 @@ def _build_pixtral(config: Any) -> list[Any]:
 def _encode_pixtral(tower: Any, projector: Any, pixels: Tensor) -> Encoding:
     patches = tower.patch_conv(pixels)  # [1, width, rows, columns]
     hidden = tower.ln_pre(patches.flatten(2).transpose(1, 2))
-    angles = _patch_angles(tower.config, rows=patches.shape[2], columns=patches.shape[3]).to(pixels.device)
+    angles = _patch_angles(tower.config, patches.shape[2], patches.shape[3], pixels.device)
     rotation = angles.cos().to(hidden.dtype), angles.sin().to(hidden.dtype)
     for layer in tower.transformer.layers:
         hidden = layer(hidden, None, position_embeddings=rotation)
@@ -64,11 +65,12 @@ def _encode_pixtral(tower: Any, projector: Any, pixels: Tensor) -> Encoding:
     return projector(hidden[0], torch.tensor([pixels.shape[2:]]))
 
 
-def _patch_angles(config: Any, rows: int, columns: int) -> Tensor:
+def _patch_angles(config: Any, rows: int, columns: int, device: torch.device) -> Tensor:
     """RoPE in two axes, [patches, dim]. The even frequencies turn with a patch's row, and the odd with its column."""
     dim = config.hidden_size // config.num_attention_heads
     frequencies = 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    row, column = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).split(1, dim=1)
+    frequencies, patch = upload(frequencies, device, np.float32), torch.arange(rows * columns, device=device)[:, None]
+    row, column = patch // columns, patch % columns
     return torch.cat([row * frequencies[0::2], column * frequencies[1::2]] * 2, dim=1)
 
 

@@ -90,11 +90,12 @@ def adopt(device: torch.device) -> None:
 class Card(NamedTuple):
     name: str
     multiprocessors: int
+    generation: int = 8  # its compute capability's first number: 7 for a T4, 8 for an A100
 
 
 def card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.name, properties.multi_processor_count)
+    return Card(properties.name, properties.multi_processor_count, properties.major)
 
 
 def synchronize(device: torch.device) -> None:
@@ -103,9 +104,17 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def mark(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work that is queued now, and not for what is queued later."""
+    return torch.cuda.current_stream(device).record_event().synchronize if device.type == "cuda" else lambda: None
+
+
 def upload(values: object, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
     """Copy host values to the device without waiting for the work that is queued there."""
-    return torch.from_numpy(np.asarray(values, dtype=dtype)).to(device, non_blocking=True)
+    tensor = torch.from_numpy(np.asarray(values, dtype=dtype))
+    # From pageable memory, the driver returns at once only for a small copy.
+    pin = device.type == "cuda" and tensor.nbytes > 1 << 16
+    return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
 
 
 def cuda_capture(device: torch.device) -> Capture:

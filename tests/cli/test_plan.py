@@ -59,7 +59,8 @@ def test_the_24b_engine_takes_what_was_planned(card, winner, tmp_path, monkeypat
     monkeypatch.setattr(hardware, "choose_device", lambda settings: META)
     monkeypatch.setattr(hardware, "free_memory", lambda device: size - bytes_on_meta())
 
-    with cards.card_on_meta(tmp_path, lambda key: 1.0 if key.endswith(winner) else 2.0):
+    # A copy that won at one row too would let the packed weights go.
+    with cards.card_on_meta(tmp_path, lambda key: 1.0 if key.endswith((winner, " 1 rows: bitsandbytes")) else 2.0):
         engine = start.build_engine(Matrices(parse_config(source), tensors), settings)
 
     cache = sum(layer.nbytes for layer in engine.runner.cache)
@@ -135,6 +136,7 @@ def test_the_manual_shows_what_the_command_prints(plan, card):
         ("--gpu rtx-4090 --tokens 40000", "0 at once, of 40,000 tokens each (that is more than the context)"),
         ("--gpu 31.3GiB", "with 30.8 GiB free"),
         ("--gpu A100 --tokens 0", "--tokens: must be at least 1"),
+        ("--gpu T4 --model demo", "On a T4 the matmuls are bitsandbytes'"),
         ("--device cpu", "Try --gpu A100"),
     ],
 )

@@ -20,7 +20,7 @@ def test_a_step_that_runs_out_of_memory_fails_only_the_request_that_is_too_large
     prompts = [random_ids(8, seed) for seed in range(5)]
     expected, layer = generate(engine, prompts, 6), engine.runner.decoder.layers[0]
 
-    def limited(x, matmul=layer.gate_up):
+    def limited(x, is_prompt, matmul=layer.gate_up):
         if len(x) > 50:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return matmul(x)

@@ -32,25 +32,21 @@ def compile_instead_of_launching(capability):
 def check(home, capability, dtype, text):
     compiled, run = compile_instead_of_launching(capability)
 
-    def seconds(key):  # so that both widths of a tile are chosen somewhere
-        wide = key.startswith("a ") and (" 1 rows" in key or " 64 rows" in key)
-        return 0.5 if wide and "128 outputs" in key else cards.triton_wins(key)
-
-    decoder = cards.real_decoder(home, seconds, dtype, layers=1, text=text)
+    decoder = cards.real_decoder(home, cards.triton_wins, dtype, layers=1, text=text)
     assert set(decoder.kernels.names.values()) == {"triton"}, decoder.kernels.names
     at_start, cache = set(compiled), decoder.new_cache(20000)
 
     for rows in (1, 2, 3, 5, 16, 24, 48, 64, 128):
         inputs = torch.zeros(rows, TABLE + 8192, dtype=torch.int64, device="meta")
         decoder.forward(decode_batch(inputs, decoder.kernels), cache)
-    table = list(range(200))
-    for length in (2, 17, 1024):
-        spans = [Span([1], 3000, table, 1), Span([1], 9, table, 1), Span([1] * length, 0, table, 1)]
+    table = list(range(300))
+    for length in (1, 2, 17, 64, 300, 4096):
+        spans = [Span([1], 3000, table, 1), Span([1], 9, table, 1), Span([1] * length, 0, table, 1, is_prompt=True)]
         decoder.forward(mixed_batch(spans, decoder.kernels, decoder.device), cache)
     late = [kernel.name for key, kernel in compiled.items() if key not in at_start]
     assert not late, f"these were never checked, and would stall a request on the compiler: {late}"
 
-    assert len({kernel.name for kernel in compiled.values()}) == 6
+    assert len({kernel.name for kernel in compiled.values()}) == 8
     for kernel in compiled.values():
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY, kernel.name

@@ -73,12 +73,13 @@ def test_without_the_kernel_one_line_says_why_and_the_answer_is_the_same(
     assert len(generate(engine, [[1, 2000]], 3)[0]) == 3
 
 
-@pytest.mark.parametrize("job", JOBS.values())
+@pytest.mark.parametrize("job", [job for job in JOBS.values() if job in FAULTS])
 def test_an_operation_that_is_wrong_gives_way_alone(miniature, tmp_path, monkeypatch, caplog, job):
     expected = stepwise_logits(engine_for(miniature, quantization="nf4").runner)
     plant(job, tmp_path, monkeypatch)
     runner = engine_for(miniature, **NF4).runner
-    assert [name for name, kernel in runner.decoder.kernels.names.items() if kernel == "torch"] == [job]
+    in_torch = {name for name, kernel in runner.decoder.kernels.names.items() if kernel == "torch"}
+    assert in_torch == {job, "prompt_attention"}
     assert f"For {job}, our kernel is not used" in caplog.text
     assert relative_error(stepwise_logits(runner), expected) < 0.05
 

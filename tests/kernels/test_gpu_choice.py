@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,15 @@ from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels import JOBS, Kernels
 from mistral_serve.kernels.gpu import choice, surroundings
 from mistral_serve.kernels.gpu.race import Race
+from mistral_serve.kernels.gpu.repacked import DTYPES, Repacked
+from mistral_serve.model.batch import Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import Matrices, nf4
 from mistral_serve.runtime import hardware
 from testbed import models
-from testbed.engines import RandomTensors, all_logits, relative_error
+from testbed.engines import RandomTensors, relative_error
 from tests.support import cards
 
 pytest.importorskip("triton")
@@ -39,10 +42,10 @@ def weights():
 def planted(monkeypatch):
     """Kernels that are right, by the name of their job. A test may spoil one. `calls` lists those that ran."""
     kernels = {job: getattr(Kernels(), operation) for operation, job in JOBS.items()}
-    kernels |= {"matmul": lambda matrix, x: matrix.matmul(x), "calls": []}
+    kernels |= {"matmul": lambda matrix, x, *how: matrix.matmul(x), "calls": []}
 
     def launch(job):
-        def kernel(*arguments, **tiling):
+        def kernel(*arguments):
             kernels["calls"].append(job)
             return kernels[job](*arguments)
 
@@ -51,6 +54,7 @@ def planted(monkeypatch):
     fused = {operation: launch(job) for operation, job in JOBS.items()}
     monkeypatch.setattr(choice, "_fused_kernels", lambda: fused)
     monkeypatch.setattr(nf4_matmul, "nf4_matmul", launch("matmul"))
+    monkeypatch.setattr(nf4_matmul, "expand", lambda matrix: matrix.expanded(DTYPE))
     return kernels
 
 
@@ -63,7 +67,9 @@ def logits(weights, kernels):
     """Of one row, of a few, and of a prompt."""
     decoder = Decoder(weights, kernels)
     runner = Runner(decoder, decoder.new_cache(8))
-    return torch.cat([all_logits(runner, [token % 64 for token in range(length)]) for length in (1, 5, 70)])
+    token_ids, table = [token % 64 for token in range(70)], [1, 2, 3, 4, 5]
+    spans = [Span(token_ids[:length], 0, table, length, is_prompt=length == 70) for length in (1, 5, 70)]
+    return torch.cat([runner.forward([span]) for span in spans])
 
 
 def broken(kernel):
@@ -92,6 +98,7 @@ def test_kernels_that_are_right_and_faster_serve_every_job(weights, planted, tmp
     assert set(kernels.names.values()) == {"triton"}
     assert set(planted["calls"]) == {"matmul", *JOBS.values()}
     assert kernels.extra_rows_are_cheap
+    assert kernels.prompts_apart
 
 
 @pytest.mark.parametrize("fault", [broken, spoilt, with_nans, "slow"])
@@ -99,9 +106,8 @@ def test_kernels_that_are_right_and_faster_serve_every_job(weights, planted, tmp
 def test_a_kernel_that_fails_is_wrong_or_is_slower_costs_no_answer(weights, planted, tmp_path, caplog, job, fault):
     if fault != "slow":
         planted[job] = fault(planted[job])
-    kernels, _ = choose(
-        tmp_path, lambda key: 9 if fault == "slow" and job in key and "triton" in key else cards.triton_wins(key)
-    )
+    slow = fault == "slow" and re.compile(rf"\b{job}\b.*: triton")
+    kernels, _ = choose(tmp_path, lambda key: 9 if slow and slow.search(key) else cards.triton_wins(key))
 
     planted["calls"].clear()
     assert relative_error(logits(weights, kernels), logits(weights, Kernels())) < 0.01
@@ -130,28 +136,59 @@ def test_a_kernel_that_fails_only_later_gives_way_to_its_twin(weights, planted, 
     assert "triton" not in kernels.names[job]
 
 
-def test_each_range_of_rows_gets_its_own_fastest_and_a_range_where_ours_is_wrong_does_not(planted, tmp_path):
-    planted["matmul"] = lambda matrix, x: matrix.matmul(x) * (2 if len(x) == 17 else 1)
-    kernels, _ = choose(tmp_path, lambda key: 0.5 if " 8 rows: bitsandbytes" in key else cards.triton_wins(key))
-    linear = kernels.linear(nf4.random_matrix((64, 192), torch.Generator()))
+def is_ours(planted, projection, rows, inputs):
+    planted["calls"].clear()
+    projection(torch.ones(rows, inputs, dtype=DTYPE))
+    return bool(planted["calls"])
 
-    def is_ours(rows):
-        planted["calls"].clear()
-        linear(torch.ones(rows, 192, dtype=DTYPE))
-        return bool(planted["calls"])
 
-    assert [rows for rows in range(1, 70) if not is_ours(rows)] == [*range(5, 9), *range(17, 33), *range(65, 70)]
+@pytest.mark.parametrize("wrong_rows", [1, 17, 128, 512])
+def test_a_shape_for_which_ours_is_wrong_at_any_rows_gets_it_at_none(planted, tmp_path, wrong_rows):
+    planted["matmul"] = lambda matrix, x, *how: matrix.matmul(x) * (2 if x.shape == (wrong_rows, 192) else 1)
+    kernels, _ = choose(tmp_path)
+    for shape in CONFIG.matrix_shapes.values():
+        projection = kernels.projection(nf4.random_matrix(shape, torch.Generator()))
+        assert {is_ours(planted, projection, rows, shape[1]) for rows in (1, 17, 70)} == {shape != (64, 192)}
+    assert kernels.names["matmul"] == "bitsandbytes+triton"
     assert not kernels.extra_rows_are_cheap
+
+
+def test_an_answers_rows_are_split_alike_however_many_they_are_and_a_prompts_never(planted, tmp_path, monkeypatch):
+    monkeypatch.setattr(nf4_matmul, "splits_for", lambda shape, multiprocessors: 7)
+    projection = choose(tmp_path)[0].projection(nf4.random_matrix((64, 192), torch.Generator()))
+    planted["matmul"] = lambda matrix, x, tiling, splits, counters: splits
+    for rows in (1, 16, 17, 64, 300):
+        assert (projection(torch.ones(rows, 192)), projection(torch.ones(rows, 192), is_prompt=True)) == (7, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(512, 256), (100, 192)])
+def test_repacking_loses_nothing_and_takes_less_room(shape, dtype):
+    matrix = nf4.Nf4().quantize(torch.randn(shape), dtype, CPU)
+    repacked = Repacked.of(matrix, dtype)
+    assert torch.equal(repacked.expanded(), matrix.expanded())
+    if shape == (512, 256):
+        assert 8 * (repacked.codes.nbytes + repacked.scales.nbytes) == 4.25 * 512 * 256
+
+
+def ours_loses(key):
+    return 3.0 if ": triton" in key and " matmul " in key else cards.triton_wins(key)
+
+
+def test_where_ours_serves_no_copy_is_kept(planted, tmp_path):
+    kernels, timed = choose(tmp_path, lambda key: 0.5 if "expanded" in key else cards.triton_wins(key), room=10**9)
+    assert kernels.names["matmul"] == "triton"
+    assert not any("expanded" in key for key in timed)
 
 
 @pytest.mark.parametrize(
     ("copy_seconds", "room", "copied"),
-    [(0.5, 10**9, [(64, 192)]), (0.95, 10**9, []), (3, 10**9, []), (0.5, 2 * 64 * 192 * 2 - 1, [])],
+    [(0.5, 10**9, [(64, 192)]), (1.9, 10**9, []), (3, 10**9, []), (0.5, 2 * 64 * 192 * 2 - 1, [])],
     ids=["faster", "hardly faster", "slower", "no room"],
 )
 def test_a_copy_is_kept_only_where_it_is_used(weights, planted, tmp_path, monkeypatch, copy_seconds, room, copied):
     def seconds(key):
-        return copy_seconds if key == f"{DOWN} of 64 rows: expanded" else cards.triton_wins(key)
+        return copy_seconds if key == f"{DOWN} of 64 rows: expanded" else ours_loses(key)
 
     kernels, _ = choose(tmp_path, seconds, room)
     expanded, expand = [], nf4.Matrix4bit.expanded
@@ -162,15 +199,16 @@ def test_a_copy_is_kept_only_where_it_is_used(weights, planted, tmp_path, monkey
     assert expanded == copied * CONFIG.layers
 
 
-def test_copies_together_stay_within_their_room_and_the_best_comes_first(planted, tmp_path):
+def test_copies_together_stay_within_their_room_and_the_best_comes_first(planted, tmp_path, monkeypatch):
     def seconds(key):
-        return (0.2 if key.startswith(DOWN) else 0.5) if "expanded" in key else cards.triton_wins(key)
+        return (0.2 if key.startswith(DOWN) else 0.5) if "expanded" in key else ours_loses(key)
 
     kernels, _ = choose(tmp_path, seconds, room=2 * 2 * (64 * 192 + 64 * 128))
+    copied = []
+    monkeypatch.setattr(nf4.Matrix4bit, "expanded", lambda self, dtype: copied.append(self.shape))
     for shape in CONFIG.matrix_shapes.values():
-        planted["calls"].clear()
-        kernels.linear(nf4.random_matrix(shape, torch.Generator()))(torch.ones(1, shape[1], dtype=DTYPE))
-        assert (not planted["calls"]) == (shape in [(64, 192), (64, 128)])
+        kernels.projection(nf4.random_matrix(shape, torch.Generator()))
+    assert copied == [(64, 128), (64, 192)]
 
 
 def test_a_later_start_only_checks_and_another_card_is_timed_anew(planted, tmp_path):
@@ -202,6 +240,12 @@ def test_our_kernels_can_be_turned_off(weights, planted, tmp_path):
     with cards.card(tmp_path, cards.triton_wins):
         logits(weights, choice.gpu_kernels(CONFIG, Settings(custom_kernels=False), CPU, DTYPE, 0))
     assert planted["calls"] == []
+
+
+def test_a_t4_gets_those_of_ours_that_need_no_tensor_cores_and_no_warning(planted, tmp_path, caplog):
+    names = choose(tmp_path, model=hardware.Card("Tesla T4", 40, generation=7))[0].names
+    assert {job for job in names if names[job] == "triton"} == {"norm", "rope", "swiglu"}
+    assert not caplog.records
 
 
 def test_a_gpu_never_attends_through_cudnn(monkeypatch, request):

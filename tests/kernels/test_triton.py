@@ -1,4 +1,4 @@
-"""The Triton kernels' values and builds. Each is a new process, as Triton chooses its interpreter on import."""
+"""The Triton kernels' values and builds. Each is a new process, since it replaces Triton's driver."""
 
 import os
 import shutil
@@ -28,20 +28,26 @@ get_cache_manager("ab" * 32).put(open(__file__ + ".so", "rb").read(), "launcher.
 """
 
 
-def run(script, home, *arguments, **environment):
+def run(script, home, *arguments):
     command = [sys.executable, "-m", f"tests.kernels.{script}", str(home), *arguments]
-    environment = os.environ | {"TRITON_HOME": str(home), "TRITON_INTERPRET": "0"} | environment
+    environment = os.environ | {"TRITON_HOME": str(home)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
 
-def test_each_kernel_gives_its_twins_values_in_the_interpreter(tmp_path):
-    run("interpret", tmp_path, "kernels", TRITON_INTERPRET="1")
-
-
-@pytest.mark.slow
-def test_together_they_pass_the_start_ups_checks_and_give_the_twins_logits(tmp_path):
-    run("interpret", tmp_path, "decoder", TRITON_INTERPRET="1")
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ("matmul/bfloat16", "fused/bfloat16", "attention/bfloat16"),
+        pytest.param(
+            ("tilings/bfloat16", "faults/bfloat16", "matmul/float16", "fused/float16", "attention/float16"),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=str,
+)
+def test_each_compiled_kernel_gives_its_twins_values(tmp_path, cases):
+    run("twins", tmp_path, *cases)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +68,7 @@ def test_all_that_the_24b_model_launches_compiles_and_was_checked_at_the_start(t
 def test_what_is_cut_off_in_tritons_cache_is_dropped_and_nothing_else(tmp_path, monkeypatch):
     """Triton builds again whatever its cache lacks."""
     (tmp_path / "fill.py").write_text(FILL_THE_CACHE)
-    monkeypatch.setattr(os, "environ", os.environ | {"TRITON_HOME": str(tmp_path), "TRITON_INTERPRET": "0"})
+    monkeypatch.setattr(os, "environ", os.environ | {"TRITON_HOME": str(tmp_path)})
     subprocess.run([sys.executable, tmp_path / "fill.py"], env=os.environ, check=True)
     cache = tmp_path / ".triton" / "cache"
     whole = shutil.copytree(cache, tmp_path / "whole")

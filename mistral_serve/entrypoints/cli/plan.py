@@ -54,6 +54,8 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError(f"{settings.model} does not fit on {device}: {budget.shortfall}. {advice}")
     print(f"{settings.model} on {device}, with {_size(budget.free)} free\n")
     print(_report(budget, args.tokens))
+    if args.gpu == "T4":
+        print("\nOn a T4 the matmuls are bitsandbytes' and attention is torch's, in float16. Ours need a newer card.")
 
 
 def _report(budget: "Budget", tokens: int) -> str:
@@ -73,7 +75,7 @@ def _report(budget: "Budget", tokens: int) -> str:
     least = budget.with_most_copies()
     if least.cache_tokens < budget.cache_tokens:
         report += (
-            f"\n\nIf expanded copies of the weights prove faster, they take up to {_size(least.copy_bytes)}."
+            f"\n\nIf our matmul cannot run, expanded copies of the weights take up to {_size(least.copy_bytes)}."
             f"\nThat leaves {least.cache_tokens:,} tokens and {least.callers(tokens)} callers. "
             "--no-expand-weights keeps it all for the cache."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mistral_serve.kernels import JOBS, Kernels, Linear
+from mistral_serve.kernels import JOBS, Kernels, Projection
 from mistral_serve.kernels.check import Probes, require_close
 from mistral_serve.kernels.cpu.library import Library
 from mistral_serve.quant import Dense, Matrix, nf4
@@ -24,15 +24,15 @@ def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> 
     fused = _checked_operations(ours, config) if ours and ours.dtype == dtype else {}
     names = {job: "c" if operation in fused else "torch" for operation, job in JOBS.items()}
 
-    def linear(matrix: Matrix) -> Linear:
+    def projection(matrix: Matrix) -> Projection:
         """The first matrix is a layer's, and names the matmul."""
         if ours and not leave_dense and (kernel := ours.by_layout.get(matrix.layout)):
             names.setdefault("matmul", f"c-{ours.variant}")
-            return kernel(matrix)
+            return Projection(kernel(matrix))
         names.setdefault("matmul", matrix.library)
-        return matrix.for_inputs_in(dtype).matmul
+        return Projection(matrix.for_inputs_in(dtype).matmul)
 
-    return Kernels(linear, **fused, names=names)
+    return Kernels(projection, **fused, names=names)
 
 
 def _checked_library(dtype: torch.dtype) -> Library | None:
@@ -54,6 +54,8 @@ def _checked_library(dtype: torch.dtype) -> Library | None:
 def _checked_operations(library: Library, config: ModelConfig) -> dict[str, Any]:
     probes, right = Probes(config, torch.device("cpu"), library.dtype, blocks=3), {}
     for operation, job in JOBS.items():
+        if not hasattr(library, operation):
+            continue
         kernel, twin = getattr(library, operation), getattr(Kernels(), operation)
         probe = getattr(probes, operation)(rows=9)
         try:

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from mistral_serve.kernels import JOBS, Kernels, Linear
+from mistral_serve.kernels import JOBS, Kernels, Projection
 from mistral_serve.kernels.check import Probes
-from mistral_serve.kernels.gpu.matmuls import BITSANDBYTES, Heat, Matmul, Shape, choose_matmuls
+from mistral_serve.kernels.gpu.borrowed import borrow
+from mistral_serve.kernels.gpu.heat import BITSANDBYTES, Heat, Shape
 from mistral_serve.kernels.gpu.race import Race
+from mistral_serve.kernels.gpu.repacked import DTYPES, Repacked
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.quant import Matrix, held_format
-from mistral_serve.quant.nf4 import BLOCK
+from mistral_serve.quant.nf4 import BLOCK, Matrix4bit
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 CHECKED_ROWS, TIMED_ROWS = (1, 5, 64), 5
 PROBED_BLOCKS = 72  # enough for attention to split a row many times
 TIMED_CALLS = 20  # one takes microseconds, less than the clock's own overhead
+HEAD_ROWS = 64
 
 
 def gpu_kernels(
@@ -34,30 +38,45 @@ def gpu_kernels(
 ) -> Kernels:
     race = _new_race(config, settings, device, dtype)
     with_triton = settings.custom_kernels and _triton_imports()
-    fused = _choose_operations(race, Probes(config, device, dtype, PROBED_BLOCKS)) if with_triton else {}
+    with_products = with_triton and hardware.card(device).generation >= 8  # Triton leaves a T4's tensor cores unused
+    entrants = _fused_kernels() if with_triton else {}
+    entrants = {name: kernel for name, kernel in entrants.items() if with_products or "attention" not in name}
+    fused = _choose_operations(race, entrants, Probes(config, device, dtype, PROBED_BLOCKS))
     in_nf4 = held_format(config, settings.quantization).name == "nf4"  # the one layout that has candidates to race
     shapes = [shape for shape in config.matrix_shapes.values() if in_nf4 and not shape[1] % BLOCK]
     copy_bytes = {shape: shapes.count(shape) * config.layers * math.prod(shape) * dtype.itemsize for shape in shapes}
-    ours = {shape: triton_matmuls(shape, device, dtype) if with_triton else {} for shape in shapes}
-    heats = [Heat(race, shape, ours[shape], device, dtype) for shape in ours]
-    matmuls = choose_matmuls(heats, copy_bytes, room_for_copies)
+    heats = [Heat(race, shape, device, dtype) for shape in copy_bytes]
+    ours = _choose_multipliers(heats) if with_products and dtype in DTYPES else {}
+    borrowed = borrow([heat for heat in heats if heat.shape not in ours], copy_bytes, room_for_copies)
     race.save()
 
     names = {job: "triton" if operation in fused else "torch" for operation, job in JOBS.items()}
-    kinds = {name.partition(" ")[0] for choice in matmuls.values() for name in choice.names}
+    kinds = {name for choice in borrowed.values() for name in choice.names} | ({"triton"} if ours else set())
     names["matmul"] = "+".join(sorted(kinds)) or "torch"
 
-    def linear(matrix: Matrix) -> Linear:
-        choice = matmuls.get(matrix.shape) if matrix.layout == "nf4" else None
-        if choice is None:
-            return matrix.matmul
-        return _guarded("matmul", choice.linear(matrix, dtype), matrix.matmul, BITSANDBYTES, names)
+    def projection(matrix: Matrix) -> Projection:
+        if matrix.shape == (config.vocabulary_size, config.width) and ours:
+            return Projection(partial(_in_equal_parts, matrix))
+        if not (isinstance(matrix, Matrix4bit) and matrix.layout == "nf4" and matrix.shape in copy_bytes):
+            return Projection(matrix.matmul)
+        if matrix.shape in borrowed:
+            return Projection(borrowed[matrix.shape].linear(matrix, dtype))
+        repacked, multiplier = Repacked.of(matrix, dtype), ours[matrix.shape]
+        ways = (partial(way, repacked) for way in (multiplier.of_answers, multiplier.of_prompts))
+        return Projection(*(_guarded("matmul", way, repacked.matmul, BITSANDBYTES, names) for way in ways))
 
     for operation, kernel in fused.items():
         fused[operation] = _guarded(JOBS[operation], kernel, getattr(Kernels(), operation), "torch", names)
     # Only bitsandbytes' time grows over the first few rows.
-    cheap = all(choice.name_for(rows) != BITSANDBYTES for choice in matmuls.values() for rows in (2, 5))
-    return Kernels(linear, **fused, extra_rows_are_cheap=cheap, names=names)
+    cheap = not any(BITSANDBYTES in choice.names[1:3] for choice in borrowed.values())
+    apart = bool(ours) and "decode_attention" in fused
+    return Kernels(projection, **fused, extra_rows_are_cheap=cheap, prompts_apart=apart, names=names)
+
+
+def _in_equal_parts(head: Matrix, x: torch.Tensor) -> torch.Tensor:
+    """cuBLAS orders its sums by the number of rows, so it always gets as many. The time goes to reading the head."""
+    parts = [head.matmul(part) for part in F.pad(x, (0, 0, 0, -len(x) % HEAD_ROWS)).split(HEAD_ROWS)]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts))[: len(x)]
 
 
 def _guarded(job: str, kernel: Callable, twin: Callable, twin_name: str, names: dict[str, str]) -> Callable:
@@ -92,21 +111,16 @@ def _new_race(config: ModelConfig, settings: Settings, device: torch.device, dty
     return Race(record, partial(hardware.seconds_of, device=device, as_graph=settings.cuda_graphs))
 
 
-def triton_matmuls(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, Matmul]:
-    from mistral_serve.kernels.gpu.nf4_matmul import DTYPES, new_counters, nf4_matmul, tilings
+def _choose_multipliers(heats: list[Heat]) -> dict[Shape, Any]:
+    from mistral_serve.kernels.gpu.multiplier import tuned_multiplier
 
-    counters = new_counters(shape, device)
-    return {
-        f"triton {tiling.outputs} outputs {tiling.splits} splits": partial(nf4_matmul, tiling=tiling, counters=counters)
-        for tiling in tilings(shape, hardware.card(device).multiprocessors)
-        if dtype in DTYPES
-    }
+    return {heat.shape: multiplier for heat in heats if (multiplier := tuned_multiplier(heat))}
 
 
-def _choose_operations(race: Race, probes: Probes) -> dict[str, Any]:
+def _choose_operations(race: Race, entrants: dict[str, Any], probes: Probes) -> dict[str, Any]:
     """Those of the fused kernels that are right and faster than their twins."""
     chosen = {}
-    for operation, kernel in _fused_kernels().items():
+    for operation, kernel in entrants.items():
         job, twin, probe_for = JOBS[operation], getattr(Kernels(), operation), getattr(probes, operation)
         checks = [probe_for(rows) for rows in CHECKED_ROWS]
         if all(race.passes(job, "triton", probe(kernel), probe(twin)()) for probe in checks):
@@ -123,9 +137,9 @@ def _repeated(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
 
 def _fused_kernels() -> dict[str, Any]:
     from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
-    from mistral_serve.kernels.gpu.paged_attention import paged_attention
+    from mistral_serve.kernels.gpu.paged_attention import paged_attention, prompt_attention
 
-    return dict(zip(JOBS, (add_norm, rope_and_store, swiglu, paged_attention), strict=True))
+    return dict(zip(JOBS, (add_norm, rope_and_store, swiglu, paged_attention, prompt_attention), strict=True))
 
 
 def _triton_imports() -> bool:

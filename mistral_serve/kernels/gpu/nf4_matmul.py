@@ -1,64 +1,41 @@
 # mypy: disable-error-code="no-untyped-def"
-"""x @ W.T for a few rows, from bitsandbytes' own bytes.
+"""x @ W.T from repacked weights. They are the tensor cores' first operand, so they go from the lookup straight in.
 
-bitsandbytes looks each weight up in shared memory. Here the sixteen values sit in registers, and the weights are the
-first operand of the tensor cores' instruction, so they go from there straight into the product.
+A row's sum runs over the inputs in their order, whatever the tiling and whichever rows come with it. So its bits depend
+only on the number of splits.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mistral_serve.quant import nf4
-from mistral_serve.quant.nf4 import Matrix4bit
-
-MAX_ROWS = 64
-DTYPES = (torch.bfloat16, torch.float16)
+from mistral_serve.kernels.gpu.repacked import STEP, Repacked, lookup_ptx
 
 
-def lookup_ptx(dtype: torch.dtype, high: bool) -> str:
-    """PTX that turns the four bytes in $2 into the values of their high or low nibbles, two in $0 and two in $1.
+class Tiling(NamedTuple):
+    """What one program takes, and with which means."""
 
-    `prmt` picks four of eight bytes, by four nibbles. So the table is cut into its values' low and high bytes, each of
-    those planes is looked up by a nibble's three low bits in both of its halves, and the fourth bit picks the half.
-    """
-    table = torch.tensor(nf4.VALUES, dtype=torch.float32).to(dtype)
-    planes = table.view(torch.uint8).view(16, 2).T.contiguous().view(torch.int32).tolist()
-    lines = ["{", ".reg .b32 codes, index, pick, lower, upper, plane0, plane1;", "mov.b32 codes, $2;"]
-    for result in ("$0", "$1"):
-        lines += ["and.b32 index, codes, 0x7777;"]
-        lines += ["shr.b32 pick, codes, 1;", "and.b32 pick, pick, 0x4444;", "or.b32 pick, pick, 0x3210;"]
-        for plane, words in enumerate(planes):
-            a, b, c, d = (hex(word & 0xFFFFFFFF) for word in words)
-            lines += [f"prmt.b32 lower, {a}, {b}, index;", f"prmt.b32 upper, {c}, {d}, index;"]
-            lines += [f"prmt.b32 plane{plane}, lower, upper, pick;"]
-        lines += [f"prmt.b32 {result}, plane0, plane1, {'0x7351' if high else '0x6240'};", "shr.b32 codes, codes, 16;"]
-    return "\n".join([*lines, "}"])
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
 
 
-# One block of PTX with two results would send one through shared memory. Of two blocks, ptxas merges the common part.
-_LOOKUPS = {dtype: (lookup_ptx(dtype, high=True), lookup_ptx(dtype, high=False)) for dtype in DTYPES}
+# By the most rows that they are for. Beyond the last, several programs share a tile's rows.
+TILINGS = {
+    16: [Tiling(16, 128, 4, 4)],
+    32: [Tiling(32, 128, 4, 4)],
+    64: [Tiling(64, 128, 4, 3)],
+    128: [Tiling(128, 128, 8, 2)],
+}
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """How a matrix is cut into programs. A narrow one has too few tiles to fill a card, so its inputs are split too."""
-
-    outputs: int  # of one program
-    splits: int
-
-
-def tilings(shape: tuple[int, ...], multiprocessors: int) -> list[Tiling]:
-    """Those worth timing: about two, four and eight programs for each multiprocessor."""
-    found = []
-    for outputs in (64, 128):
-        tiles, most = triton.cdiv(shape[0], outputs), max(shape[1] // (4 * nf4.BLOCK), 1)
-        for programs in (2, 4, 8):
-            found.append(Tiling(outputs, min(max(programs * multiprocessors // tiles, 1), most)))
-    return list(dict.fromkeys(found))
+def splits_for(shape: tuple[int, ...], multiprocessors: int) -> int:
+    """A narrow matrix has too few tiles to fill a card, so its inputs are split too. No race may decide this."""
+    return max(min(3 * multiprocessors // triton.cdiv(shape[0], 128), shape[1] // (4 * STEP)), 1)
 
 
 def new_counters(shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -66,40 +43,61 @@ def new_counters(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.zeros(triton.cdiv(shape[0], 64), dtype=torch.int32, device=device)
 
 
-def nf4_matmul(matrix: Matrix4bit, x: Tensor, tiling: Tiling, counters: Tensor) -> Tensor:
-    rows, (outputs, inputs) = len(x), matrix.shape
+def nf4_matmul(matrix: Repacked, x: Tensor, tiling: Tiling, splits: int, counters: Tensor) -> Tensor:
+    rows, (outputs, inputs), (steps, stride) = len(x), matrix.shape, matrix.scales.shape
+    if splits > 1 and rows > tiling.rows:  # they would share their counters
+        return torch.cat([nf4_matmul(matrix, part, tiling, splits, counters) for part in x.split(tiling.rows)])
+    if inputs % STEP:
+        x = torch.nn.functional.pad(x, (0, -inputs % STEP))
     y = x.new_empty(rows, outputs)
-    parts = x.new_empty((tiling.splits, rows, outputs) if tiling.splits > 1 else 4, dtype=torch.float32)
-    _matmul[triton.cdiv(outputs, tiling.outputs), tiling.splits](
-        x.contiguous(), matrix.packed, matrix.absmax, y, parts, counters, rows, outputs, inputs,
-        max(triton.next_power_of_2(rows), 16), tiling.outputs, outputs % tiling.outputs != 0, *_LOOKUPS[x.dtype],
-        num_warps=4, num_stages=4,
+    parts = x.new_empty((splits, rows, outputs) if splits > 1 else 4, dtype=torch.float32)
+    _matmul[triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), splits](
+        x.contiguous(), matrix.codes, matrix.scales, y, parts, counters, rows, outputs, steps * STEP, stride,
+        tiling.rows, tiling.outputs, tiling.stages, *_lookups(x.dtype), num_warps=tiling.warps,
     )  # fmt: skip
     return y
 
 
+def expand(matrix: Repacked) -> Tensor:
+    """The very weights that `nf4_matmul` multiplies by."""
+    steps, stride = matrix.scales.shape
+    weights = matrix.codes.new_empty((stride, steps * STEP), dtype=matrix.dtype)
+    _expand[steps, stride // 64](matrix.codes, matrix.scales, weights, stride, steps * STEP, *_lookups(matrix.dtype))
+    return weights[: matrix.shape[0], : matrix.shape[1]]
+
+
+def _lookups(dtype: torch.dtype) -> list[str]:
+    """Passed as arguments. As globals, Triton 3.3's cache would miss a change in them."""
+    return [lookup_ptx(dtype, quarter) for quarter in range(4)]
+
+
+@triton.jit
+def _weights(codes, scales, like, LOOKUP: tl.constexpr):
+    return tl.inline_asm_elementwise(LOOKUP, "=r,r,r,r", [codes, scales], like.dtype.element_ty, True, 2)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    x, packed, absmax, y, parts, counters, rows, outputs, inputs,
-    ROWS: tl.constexpr, TILE: tl.constexpr, RAGGED: tl.constexpr, HIGH: tl.constexpr, LOW: tl.constexpr,
+    x, codes, scales, y, parts, counters, rows, outputs, inputs, stride,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    Q0: tl.constexpr, Q1: tl.constexpr, Q2: tl.constexpr, Q3: tl.constexpr,
 ):  # fmt: skip
-    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    output, row = tile * TILE + tl.arange(0, TILE), tl.arange(0, ROWS)
-    source = tl.minimum(output, outputs - 1) if RAGGED else output  # the row of the matrix that it reads
-    blocks = inputs // 64
-    # Spelt out so that the compiler sees the alignment, and copies 16 bytes at a time.
-    code_rows = packed + (source * blocks * 32)[:, None] + tl.arange(0, 32)[None, :]
-    x_rows = x + row[:, None] * inputs + tl.arange(0, 64)[None, :]
+    tile, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    output, row = tile * TILE + tl.arange(0, TILE)[:, None], tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    first, last = split * (inputs // 128) // splits, (split + 1) * (inputs // 128) // splits
+    x, codes, scales = x + first * 128, codes + first * stride * 32, scales + first * stride
+    code_at, x_at = output * 32 + tl.arange(0, 32)[None, :], row * inputs + tl.arange(0, 32)[:, None]
 
     total = tl.zeros((TILE, ROWS), tl.float32)
-    for block in range(split * blocks // splits, (split + 1) * blocks // splits):
-        codes, scales = tl.load(code_rows + block * 32), tl.load(absmax + source * blocks + block)
-        even = tl.inline_asm_elementwise(HIGH, "=r,=r,r", [codes], x.dtype.element_ty, True, 4)
-        odd = tl.inline_asm_elementwise(LOW, "=r,=r,r", [codes], x.dtype.element_ty, True, 4)
-        x_even, x_odd = tl.split(tl.load(x_rows + block * 64, row[:, None] < rows, 0.0).reshape(ROWS, 32, 2))
-        total += tl.dot(odd, x_odd.T, tl.dot(even, x_even.T)) * scales[:, None]
+    for _ in tl.range(first, last, num_stages=STAGES):
+        words, scale = tl.load(codes + code_at), tl.load(scales + output)
+        total = tl.dot(_weights(words, scale, x, Q0), tl.load(x + x_at, row < rows, 0.0), total)
+        total = tl.dot(_weights(words, scale, x, Q1), tl.load(x + 32 + x_at, row < rows, 0.0), total)
+        total = tl.dot(_weights(words, scale, x, Q2), tl.load(x + 64 + x_at, row < rows, 0.0), total)
+        total = tl.dot(_weights(words, scale, x, Q3), tl.load(x + 96 + x_at, row < rows, 0.0), total)
+        x, codes, scales = x + 128, codes + stride * 32, scales + stride
 
-    at, real = row[None, :] * outputs + output[:, None], (row[None, :] < rows) & (output[:, None] < outputs)
+    at, real = row * outputs + output, (row < rows) & (output < outputs)
     if splits > 1:
         # The split that ends last adds up all, in their order. Atomic adds would round differently from run to run,
         # and a second kernel would cost a launch.
@@ -113,3 +111,20 @@ def _matmul(
             tl.store(y + at, whole.to(y.dtype.element_ty), real)
     else:
         tl.store(y + at, total.to(y.dtype.element_ty), real)
+
+
+@triton.jit
+def _expand(
+    codes, scales, weights, stride, inputs, Q0: tl.constexpr, Q1: tl.constexpr, Q2: tl.constexpr, Q3: tl.constexpr
+):
+    step, output, column = (
+        tl.program_id(0),
+        tl.program_id(1) * 64 + tl.arange(0, 64)[:, None],
+        tl.arange(0, 32)[None, :],
+    )
+    words, scale = tl.load(codes + (step * stride + output) * 32 + column), tl.load(scales + step * stride + output)
+    at = weights + output * inputs + step * 128 + column
+    tl.store(at, _weights(words, scale, weights, Q0))
+    tl.store(at + 32, _weights(words, scale, weights, Q1))
+    tl.store(at + 64, _weights(words, scale, weights, Q2))
+    tl.store(at + 96, _weights(words, scale, weights, Q3))

@@ -1,0 +1,130 @@
+"""Run by test_triton.py: each kernel, compiled for an A100 and run by `ptx`, against its twin."""
+
+import re
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from mistral_serve.kernels import plain
+from mistral_serve.kernels.chunks import Chunks
+from mistral_serve.kernels.gpu import nf4_matmul, paged_attention
+from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
+from mistral_serve.kernels.gpu.repacked import Repacked
+from mistral_serve.model.batch import POSITION, TABLE
+from mistral_serve.quant import nf4
+from testbed.engines import relative_error
+from tests.kernels import ptx
+
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def assert_close(actual, expected, dtype):
+    assert (actual.shape, actual.dtype) == (expected.shape, dtype)
+    worst = max(relative_error(got, wanted) for got, wanted in zip(actual, expected, strict=True))
+    assert worst < TOLERANCES[dtype], f"{worst} in {dtype}"
+
+
+def multiply(matrix, x, tiling, splits=1):
+    counters = nf4_matmul.new_counters(matrix.shape, x.device)
+    y = nf4_matmul.nf4_matmul(Repacked.of(matrix, x.dtype), x, tiling, splits, counters)
+    assert not counters.any()
+    return y
+
+
+def check_ragged_matmul(dtype, tiling):
+    """The last tile and the last step are not full, and the splits are not equal. bitsandbytes is the oracle."""
+    matrix, x = nf4.random_matrix((48, 320), torch.Generator()), torch.randn(tiling.rows - 3, 320).to(dtype)
+    assert_close(multiply(matrix, x, tiling, splits=2), x.float() @ matrix.expanded(torch.float32).T, dtype)
+
+
+def check_matmul(dtype):
+    check_ragged_matmul(dtype, nf4_matmul.TILINGS[16][0])
+
+    # An identity matrix reads out every weight, so each code's place is seen exactly. Our kernels round the table
+    # before they scale it, and bitsandbytes after. With powers of two, that is the same.
+    matrix = nf4.random_matrix((48, 128), torch.Generator())
+    matrix.absmax.log2_().round_().exp2_()
+    y = multiply(matrix, torch.eye(128, dtype=dtype), nf4_matmul.TILINGS[128][0])
+    assert torch.equal(y.T, matrix.expanded(dtype))
+    assert torch.equal(nf4_matmul.expand(Repacked.of(matrix, dtype)), matrix.expanded(dtype))
+
+
+def check_tilings(dtype):
+    for tilings in nf4_matmul.TILINGS.values():
+        for tiling in tilings:
+            check_ragged_matmul(dtype, tiling)
+
+
+def check_that_faults_are_caught(dtype):
+    for right, wrong in [
+        ("0x6273", "0x7362"),  # a byte's nibbles swapped
+        (r"bar\.sync\s+0;", ""),
+        (r"cp\.async\.wait_group\s+\w+;", ""),
+        (r"@%p\d+ st\.global", "st.global"),
+    ]:
+        with pytest.raises((AssertionError, ptx.PtxError)), ptx.interpreted(edit=partial(re.sub, right, wrong)):
+            check_ragged_matmul(dtype, nf4_matmul.TILINGS[16][0])
+
+
+def check_fused(dtype):
+    for width in (576, 5120):
+        inputs = [*torch.randn(2, 3, width).to(dtype), torch.rand(width).to(dtype)]
+        expected = plain.add_norm(*(x.float() for x in inputs), 0.1)
+        for actual, wanted in zip(add_norm(*inputs, 0.1), expected, strict=True):
+            assert_close(actual, wanted, dtype)
+
+    gate_up = (3 * torch.randn(3, 2 * 1536)).to(dtype)
+    assert_close(swiglu(gate_up), plain.swiglu(gate_up.float()), dtype)
+
+    some = torch.tensor([1, 1.25, 2], dtype=dtype)
+    for heads, kv_heads, dim, scales in [(32, 8, 128, None), (32, 8, 128, some), (9, 3, 96, some)]:
+        qkv, angles = torch.randn(3, (heads + 2 * kv_heads) * dim).to(dtype), 9 * torch.rand(3, dim // 2)
+        cos, sin, slots = (
+            angles.cos().to(dtype),
+            angles.sin().to(dtype),
+            torch.tensor([[0, 37], [0, 2], [0, 47]])[:, 1],
+        )
+        cache = torch.randn(3, 16, 2 * kv_heads, dim).to(dtype)
+        expected_cache = cache.float().clone()
+        expected = plain.rope_and_store(qkv.float().clone(), cos.float(), sin.float(), slots, expected_cache, scales)
+        assert_close(rope_and_store(qkv, cos, sin, slots, cache, scales), expected, dtype)
+        assert_close(cache.flatten(0, 1), expected_cache.flatten(0, 1), dtype)  # the other slots too
+
+
+def check_attention(dtype):
+    # So that a short context shows a row that wants more splits than there may be, and more than it has programs.
+    paged_attention.SPLIT_TOKENS, paged_attention.MAX_SPLITS, paged_attention.PROGRAMS = 64, 4, 12
+    heads, kv_heads, dim = (4, 1, 128) if dtype == torch.bfloat16 else (6, 2, 32)
+    cache, positions = torch.randn(30, 16, 2 * kv_heads, dim).to(dtype), [0, 63, 64, 330]
+    # Strided views, as the decoder passes them.
+    queries = torch.randn(74, heads + 2 * kv_heads, dim).to(dtype)[:, :heads]
+    inputs = torch.randint(30, (len(positions), TABLE + 21))
+    inputs[:, POSITION] = torch.tensor(positions)
+    tables, positions = inputs[:, TABLE:], inputs[:, POSITION]
+
+    attended = paged_attention.paged_attention(queries[:4], cache, tables, positions)
+    assert_close(attended, plain.gather_attention(queries[:4].float(), cache.float(), tables, positions), dtype)
+    assert torch.equal(paged_attention.paged_attention(queries[3:4], cache, tables[3:], positions[3:]), attended[3:])
+
+    chunks = Chunks([(0, 3), (20, 91)], tables[:2].tolist(), cache.device)
+    attended = paged_attention.prompt_attention(queries, cache, chunks)
+    assert_close(attended, plain.gather_prompts(queries.float(), cache.float(), chunks), dtype)
+    middle = Chunks([(55, 60)], tables[1:2].tolist(), cache.device)
+    assert torch.equal(paged_attention.prompt_attention(queries[38:43], cache, middle), attended[38:43])
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    check = {
+        "matmul": check_matmul,
+        "tilings": check_tilings,
+        "fused": check_fused,
+        "attention": check_attention,
+        "faults": check_that_faults_are_caught,
+    }
+    with ptx.interpreted():
+        for case in sys.argv[2:]:
+            name, dtype = case.split("/")
+            check[name](getattr(torch, dtype))
