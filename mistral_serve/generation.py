@@ -43,6 +43,7 @@ class Generation:
         self._ended.set_running_or_notify_cancel()  # so that no reader's cancelling can cancel it for the others
         self._wakers: list[Callable[[], object]] = []
         sequence.on_token = self._on_token
+        sequence.wake_reader = self._wake
         sequence.on_finish = self._on_finish
 
     @property
@@ -150,8 +151,6 @@ class Generation:
         )
         self._token_times.append(time.monotonic())
         self._deltas.append(delta)
-        if reason is None:  # otherwise `_on_finish` comes next, and frees the place before it wakes anyone
-            self._wake()
         return piece.stopped
 
     def _on_finish(self, error: Exception | None) -> None:

@@ -43,6 +43,10 @@ class Plan:
     chunks: list[Chunk]
     picturing: list[Sequence]  # those whose next picture may be worked on, in the order of their turns
 
+    @property
+    def has_only_answers(self) -> bool:
+        return bool(self.chunks) and self.chunks[-1].sequence.decoding and not self.picturing  # prompts come last
+
 
 @dataclass
 class Scheduler:

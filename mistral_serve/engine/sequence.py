@@ -82,6 +82,7 @@ class Sequence:
     constraint: Constraint | None = None
     caller: object = field(default_factory=object)  # sequences with the same one count as one when seats are shared
     on_token: Callable[[Token], bool] = lambda token: False  # true ends the sequence
+    wake_reader: Callable[[], None] = lambda: None  # called after `on_token`, once that holds up no work
     on_finish: Callable[[Exception | None], None] = lambda error: None  # called exactly once
     cancelled: bool = False  # the one field that other threads write
 
@@ -143,7 +144,7 @@ class Sequence:
     def finish(self, error: Exception | None = None) -> None:
         self.on_finish(error)
         # The handle refers to the sequence. With no way back, both go as soon as the caller lets go.
-        del self.on_token, self.on_finish
+        del self.on_token, self.wake_reader, self.on_finish
 
     def images_within(self, start: int, end: int) -> list[PromptImage]:
         return [image for image in self.prompt.images if image.positions[0] < end and image.positions[-1] >= start]

@@ -2,8 +2,8 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     pictures: Pictures | None  # if the model can see
+    _wakers: list[Callable[[], None]] = field(default_factory=list)  # of the readers who have tokens to read
 
     @torch.no_grad()
     def step(self) -> bool:
@@ -54,6 +55,9 @@ class Engine:
                 self.finish(sequence)
 
     def _run(self, plan: Plan) -> Outcome:
+        # A woken reader takes the GIL. So where a step is launched in a moment, readers wait until it is under way.
+        if not (self.runner.queues_work and plan.has_only_answers):
+            self._wake_readers()
         images = [sequence.next_picture for sequence in plan.picturing if sequence.next_picture]
         picture = self.pictures.work_on(images) if self.pictures else None
         return Outcome(picture, self._run_chunks(plan.chunks) if plan.chunks else [])
@@ -71,6 +75,7 @@ class Engine:
 
     def _forward_and_sample(self, chunks: list[Chunk]) -> list[Iterator[Token]]:
         logits = self.runner.forward([_span_of(chunk) for chunk in chunks])
+        self._wake_readers()
         to_draw_from: dict[Sequence, Tensor] = {}
         for chunk, rows in zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True):
             if chunk.sequence.scoring:
@@ -92,9 +97,16 @@ class Engine:
             else:
                 if ended:
                     self.finish(chunk.sequence)
+                elif chunk.sequence.generated:
+                    self._wakers.append(chunk.sequence.wake_reader)
         if outcome.picture:
             for sequence in plan.picturing:
                 self._hand_over(outcome.picture, sequence)
+
+    def _wake_readers(self) -> None:
+        for wake in self._wakers:
+            wake()
+        self._wakers.clear()
 
     def _hand_over(self, work: PictureWork, sequence: Sequence) -> None:
         image = sequence.next_picture

@@ -19,6 +19,11 @@ class Runner:
     cache: list[Tensor]
     graphs: list[Graph] = field(default_factory=list)
 
+    @property
+    def queues_work(self) -> bool:
+        """Whether `forward` returns for a decode step while the device is still at it."""
+        return bool(self.graphs)
+
     def forward(self, spans: list[Span]) -> Tensor:
         """Logits for each span's outputs, with the answers first. A call may be repeated: it writes the same cache."""
         if not self.decoder.kernels.prompts_apart:

@@ -68,6 +68,17 @@ def test_a_cancelled_request_gets_no_further_step(engine):
     assert is_empty(engine)
 
 
+@pytest.mark.parametrize(("queues_work", "order"), [(True, "LLWLW"), (False, "LWLWL")])
+def test_readers_are_woken_once_the_device_has_its_next_step(engine, monkeypatch, queues_work, order):
+    events, forward = [], engine.runner.forward
+    monkeypatch.setattr(type(engine.runner), "queues_work", queues_work)
+    monkeypatch.setattr(engine.runner, "forward", lambda spans: events.append("L") or forward(spans))
+    sequence, _ = submit(engine, [1, 2000], 3, temperature=1)
+    sequence.wake_reader = lambda: events.append("W")
+    drain(engine)
+    assert "".join(events) == order
+
+
 def test_a_reply_ends_on_a_stop_token_or_when_its_reader_says_so(engine):
     [expected] = generate(engine, [[1, 2000]], 6)
     reasons = []
