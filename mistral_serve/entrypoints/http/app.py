@@ -36,6 +36,7 @@ def create_loading_app(settings: Settings) -> FastAPI:
         description="One model behind OpenAI's, Inferless's and MLflow's formats. In a request, null means unset.",
         lifespan=return_memory_when_quiet,
         middleware=_middleware(settings),
+        servers=[{"url": "."}],  # relative to the spec, so it holds under a proxy's prefix
         docs_url=None,
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route},
