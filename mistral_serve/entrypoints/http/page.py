@@ -1,4 +1,4 @@
-"""The page at `/`, and Swagger UI at `/docs`. Their files need no key. The route that formats answers does.
+"""The page at `/`, and Swagger UI at `/docs`. Their files need no key. The routes that the page calls do.
 
 Each file has a route: StaticFiles at `/` would answer every wrong path and method, and cannot add a header.
 """
@@ -11,8 +11,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, JSONResponse
 
+from mistral_serve.documents.readers import SUFFIXES
 from mistral_serve.entrypoints.http import markdown
 from mistral_serve.entrypoints.http.body import unless_hung_up
+from mistral_serve.protocols.model_cards import Model
 
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".png": "image/png"}
@@ -24,13 +26,18 @@ FILES = {
     if file.suffix in MEDIA_TYPES
 } | {f"/{url}": Path(str(files("fastapi_offline")), "static", Path(url).name) for url in SWAGGER.values()}
 PATHS = {"/docs", "/openapi.json", *FILES}
-MARKDOWN_PATH = "/page/markdown"
+MARKDOWN_PATH, MODEL_PATH = "/page/markdown", "/page/model"
 
 # With this the browser itself sees to it that the page loads nothing from outside and runs no script but ours.
 POLICY = "default-src 'self'; img-src data: blob:; base-uri 'none'; form-action 'none'"
 HEADERS = {"Content-Security-Policy": POLICY, "Cache-Control": "no-cache"}
 
 router = APIRouter(include_in_schema=False)
+
+
+@router.get(MODEL_PATH)
+async def describe_model(request: Request) -> Response:
+    return JSONResponse({**Model.describe(request.app.state.service.llm), "suffixes": SUFFIXES})
 
 
 @router.post(MARKDOWN_PATH)

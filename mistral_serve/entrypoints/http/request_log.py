@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mistral_serve.entrypoints.http.page import MARKDOWN_PATH
+from mistral_serve.entrypoints.http.page import MARKDOWN_PATH, MODEL_PATH
 from mistral_serve.protocols.refusals import Refusal
 from mistral_serve.runtime.logs import key_values, timestamp
 from mistral_serve.settings import Settings
@@ -50,8 +50,8 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            # The page asks several times a second while an answer streams, which would drown the rest.
-            if (scope["path"], state["status"]) != (MARKDOWN_PATH, 200):
+            # The page calls these all the time, which would drown the rest.
+            if scope["path"] not in (MARKDOWN_PATH, MODEL_PATH) or state["status"] != 200:
                 if service := scope["app"].state.service:
                     service.metrics.count_request(state["status"])
                 _log_request(scope, request_id, began)
