@@ -122,7 +122,7 @@ def proxied(url, address, keeps_host):
 def test_our_page_works_behind_a_proxy_with_no_setting(url, page, address, keeps_host):
     with proxied(url, address, keeps_host) as home:
         visitor = Visitor(page, home)
-        visitor.set_options(**{"Max tokens": "2"})
+        visitor.preset(**{"Max tokens": "2"})
         visitor.send("Hello")
 
         expect(visitor.turns).to_contain_text("Cut off")
@@ -194,13 +194,13 @@ def test_what_no_browser_would_match_is_refused(origins):
         Settings.parse({"allowed_origins": origins})
 
 
-def test_the_docs_open_without_the_key_or_another_host_and_can_make_a_call(miniature_llm, page):
+def test_the_docs_open_under_a_prefix_without_the_key_or_another_host_and_can_make_a_call(miniature_llm, page):
     requested, statuses = [], set()
     page.on("request", lambda request: requested.append(request.url))
     page.on("response", lambda response: statuses.add(response.status))
 
-    with serving(variant(miniature_llm, api_key="sesame")) as url:
-        page.goto(f"{url}/docs")
+    with serving(variant(miniature_llm, api_key="sesame")) as url, proxy_before(url) as proxy:
+        page.goto(f"{proxy.url}/docs")
         page.get_by_role("button", name="Authorize", exact=True).click()
         page.locator(".modal-ux input").fill("sesame")
         page.get_by_role("button", name="Apply credentials").click()
@@ -212,4 +212,4 @@ def test_the_docs_open_without_the_key_or_another_host_and_can_make_a_call(minia
         expect(page.locator(".live-responses-table")).to_contain_text(miniature_llm.model_name)
 
     assert statuses == {200}
-    assert [each for each in requested if not each.startswith((f"{url}/", "data:"))] == []
+    assert [each for each in requested if not each.startswith((f"{proxy.url}/", "data:"))] == []

@@ -8,14 +8,14 @@ from testbed.server import serving
 from tests.http.helpers import PATIENCE
 from tests.page.proxy import proxy_before
 from tests.page.visitor import DESKTOP, Visitor
-from tests.support.browser import chromium
+from tests.support.browser import FIREFOX, launched
 from tests.support.sharing import variant
 
 
 @pytest.fixture(scope="package")
 def browser():
-    with chromium() as launched:
-        yield launched
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="package")
@@ -37,13 +37,14 @@ def visit(browser):
 
     def open_page(url, device=DESKTOP, before="", **options):
         context = contexts.enter_context(browser.new_context(**device, reduced_motion="reduce"))  # to spare the CPU
-        context.grant_permissions(["clipboard-read", "clipboard-write"])
+        if not FIREFOX:
+            context.grant_permissions(["clipboard-read", "clipboard-write"])
         context.set_default_timeout(PATIENCE * 1000)
         context.add_init_script(before)
         context.on("request", lambda request: note(request.url, f"{url}/"))
         context.on("weberror", lambda error: thrown.append(error.error))
         visitor = Visitor(context.new_page(), f"{url}/")
-        visitor.set_options(**{"Max tokens": "6"} | options)
+        visitor.preset(**{"Max tokens": "6"} | options)
         return visitor
 
     def note(requested, home):
@@ -62,11 +63,12 @@ def visitor(visit, url):
 
 @pytest.fixture
 def visit_stored(visit, url):
-    """Opens a chat as a browser stores it. Every later version of the page must open this one."""
+    """Opens a chat as a browser stores it. Every later version of the page must open the default one."""
 
-    def open_chat(device=DESKTOP, replace=("", "")):
-        chat = Path(__file__).with_name("chat_version_1.json").read_text(encoding="utf-8").replace(*replace)
+    def open_chat(device=DESKTOP, replace=("", ""), chat=None):
+        default = Path(__file__).with_name("chat_version_1.json").read_text(encoding="utf-8")
+        chat = json.dumps(chat) if chat else default.replace(*replace)
         store = f"localStorage['mistral-serve:/:chat:c'] = {json.dumps(chat)}; location.hash = 'c'"
-        return visit(url, device, before=f"if (location.host) {{ {store} }}")
+        return visit(url, device, before=f"if (location.host && !location.hash) {{ {store} }}")  # not on a reload
 
     return open_chat

@@ -67,7 +67,9 @@ def test_the_keyboard_alone_reaches_everything_and_the_focus_shows(visit, url):
         shows[name] = shown
     assert shows.keys() > {
         "Delete One\ntwo",
+        "Rename One\ntwo",
         "New chat",
+        "Show as written",
         "Retry",
         "Copy as curl",
         "Message",
@@ -89,7 +91,7 @@ def test_axe_finds_nothing_and_nothing_is_wider_than_the_screen(visit_stored, de
     page = visitor.page
     page.emulate_media(color_scheme=scheme)
     visitor.attach("a very long name " * 5 + ".pdf", b"%PDF", "application/pdf")
-    visitor.give("notes.txt", b"notes", "text/plain")
+    visitor.give("nothing.png", b"")
     expect(visitor.answers.get_by_role("heading")).to_be_visible()
     if device is DESKTOP:
         visitor.button("Options").click()

@@ -10,19 +10,16 @@ from playwright.sync_api import expect
 
 from testbed import pictures
 from testbed.server import serving
-from tests.http.helpers import CHAT, PATIENCE, is_idle, user, wait_until
+from tests.http.helpers import PATIENCE, is_idle, user, wait_until
+from tests.page.stored import chat_with
 from tests.page.visitor import Visitor
+from tests.support.browser import FIREFOX
 from tests.support.sharing import variant
 
 KEY = "sésame"
 AWKWARD = 'It\'s $(exit 1) `here`, "quoted" \\\nJSON\n<b>żółw</b>'
 PICTURE = pictures.encoded(pictures.noise(40, 30))
 ENDLESS = {"Max tokens": ""}
-COUNT_FILES = """async () => {
-    const done = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
-    const [{ name }] = await indexedDB.databases();
-    return done((await done(indexedDB.open(name))).transaction("files").objectStore("files").count());
-}"""
 COUNT_DRAWS = """() => {
     window.draws = 0;
     const count = (changes) => (draws += changes.length);
@@ -51,6 +48,7 @@ def test_a_follow_up_is_answered_from_the_whole_conversation(visit, url, miniatu
     expect(visitor.turns.first).to_contain_text("Cut off at the token limit")
 
 
+@pytest.mark.skipif(bool(FIREFOX), reason="driven by Playwright, it counts every click as a first one")
 def test_a_double_click_is_one_action_and_a_stopped_answer_stays(visit, url, miniature_llm):
     visitor = visit(url, **ENDLESS)
     visitor.prompt.fill("Go on.")
@@ -71,10 +69,10 @@ def test_a_double_click_is_one_action_and_a_stopped_answer_stays(visit, url, min
     expect(visitor.prompt).to_have_value("Not yet sent.")
 
 
-def test_tokens_that_come_in_a_heap_are_not_drawn_one_by_one(visit, url):
+def test_tokens_that_come_in_a_heap_are_not_drawn_one_by_one(visit, proxy):
     """Else a slow device falls ever further behind the stream, and never gets to a click on Stop."""
-    visitor = visit(url, **{"Max tokens": "60", "Temperature": "0"})
-    visitor.page.route(f"**{CHAT}", lambda route: route.fulfill(response=route.fetch()))
+    visitor = visit(proxy.url, **{"Max tokens": "60", "Temperature": "0"})
+    proxy.buffers = True
     visitor.page.evaluate(COUNT_DRAWS)
 
     visitor.send("Hello.")
@@ -119,7 +117,7 @@ def test_an_edit_and_a_retry_add_versions_and_lose_nothing(visit, url):
     visitor = visit(url, Temperature="1")
     original = [visitor.ask("One."), visitor.ask("Two.")]
 
-    visitor.button("Retry").dblclick()
+    visitor.button("Retry").click(click_count=1 if FIREFOX else 2)
     retried = visitor.answer()
     assert retried != original[1]
     assert [texts(request) for request in visitor.requests[2:]] == [texts(visitor.requests[1])]
@@ -141,6 +139,24 @@ def test_an_edit_and_a_retry_add_versions_and_lose_nothing(visit, url):
     visitor.button("Edit the message").click()
     visitor.button("Cancel").click()
     expect(visitor.prompt).to_have_value("A draft.")
+
+
+def test_the_arrows_stay_where_they_are_in_a_long_chat(visit_stored):
+    long = "A line.\n" * 50
+    chat = chat_with("Short.", long, long, long)
+    chat["turns"][2]["parent"] = "0"  # a second version of the first turn
+    visitor = visit_stored(chat=chat)
+    earlier, later = visitor.button("Earlier version"), visitor.button("Later version")
+    expect(visitor.answers.locator("p")).to_have_count(2)
+
+    earlier.click()
+    expect(visitor.answers.locator("p").first).to_have_text("Short.")
+    expect(later).to_be_in_viewport()
+    height = later.bounding_box()["y"]
+
+    later.click()
+    expect(visitor.turns.first).to_contain_text("2 / 2")
+    assert later.bounding_box()["y"] == pytest.approx(height, abs=2)
 
 
 def test_an_edit_that_is_under_way_is_not_overwritten(visit_stored):
@@ -185,12 +201,11 @@ def test_chats_stay_apart_and_a_deleted_one_takes_its_files(visit, proxy):
     other_tab = Visitor(page.context.new_page(), f"{proxy.url}/")
     expect(other_tab.button("First chat.")).to_be_visible()
     expect(other_tab.turns).to_have_count(0)
-    page.once("dialog", lambda dialog: dialog.accept())
-    visitor.button("Delete First chat.").click()
+    visitor.delete("First chat.")
     expect(other_tab.button("First chat.")).to_be_hidden()
     page.reload()
-    expect(page.locator("#chat-list li")).to_have_text(["Empty chat", "Second chat."])
-    assert page.evaluate(COUNT_FILES) == 0
+    expect(visitor.chats).to_have_text(["Empty chat", "Second chat."])
+    assert visitor.count_files() == 0
 
 
 def test_the_key_is_asked_for_once_and_curl_gives_the_same_answer(visit, miniature_llm):
@@ -212,7 +227,7 @@ def test_the_key_is_asked_for_once_and_curl_gives_the_same_answer(visit, miniatu
         visitor.ask("Hello.")
         visitor.attach("a.png", PICTURE)
         answer = visitor.ask(AWKWARD)
-        visitor.set_options(Temperature="0")  # the command is that of the answer, not of today's options
+        visitor.preset(Temperature="0")  # the command is that of the answer, not of today's options
         command = visitor.copied("Copy as curl")
         environment = {"PATH": os.environ["PATH"], "MISTRAL_SERVE_API_KEY": KEY}
         curl = subprocess.run(["sh"], input=command.encode(), env=environment, capture_output=True, timeout=PATIENCE)

@@ -2,8 +2,17 @@
 
 from playwright.sync_api import expect
 
-from tests.http.helpers import CHAT
+from testbed import pictures
+from tests.http.helpers import is_idle, wait_until
 from tests.page.visitor import Visitor
+
+# While a person makes up their mind, the tab is deaf, and the other tab's saves queue up for it.
+HESITATE = """() => {
+    window.confirm = () => {
+        for (const until = Date.now() + 1200; Date.now() < until; );
+        return true;
+    };
+}"""
 
 
 def test_a_tab_that_answers_does_not_undo_what_is_typed_and_asked_in_another(visit, url):
@@ -13,7 +22,7 @@ def test_a_tab_that_answers_does_not_undo_what_is_typed_and_asked_in_another(vis
     second = Visitor(first.page.context.new_page(), f"{url}/")
     second.button("Go on.").click()
 
-    second.set_options(**{"Max tokens": "6"})
+    second.preset(**{"Max tokens": "6"})
     second.prompt.fill("Meanwhile.")
     expect(first.prompt).to_have_value("Meanwhile.")
     second.button("Send").click()
@@ -26,18 +35,35 @@ def test_a_tab_that_answers_does_not_undo_what_is_typed_and_asked_in_another(vis
     expect(second.page.locator(".speed").first).to_have_text(first.page.locator(".speed").first.inner_text())
 
 
-def test_a_refused_message_is_taken_back_in_both_tabs(visit, url):
-    first = visit(url, **{"Max tokens": "1000000"})
-    second = Visitor(first.page.context.new_page(), f"{url}/")
-    held = []
-    first.page.route(f"**{CHAT}", lambda route: held.append(route))
+def test_a_refused_message_is_taken_back_in_both_tabs(visit, proxy):
+    first = visit(proxy.url, **{"Max tokens": "1000000"})
+    second = Visitor(first.page.context.new_page(), f"{proxy.url}/")
+    proxy.asking.clear()
     first.send("Hello.")
     second.button("Hello.").click()
     expect(second.turns).to_have_count(1)
 
-    held.pop().continue_()
+    proxy.asking.set()
 
     expect(second.turns).to_have_count(0)
-    second.set_options(**{"Max tokens": "6"})
+    second.preset(**{"Max tokens": "6"})
     second.ask("Hello.")
     expect(second.page.locator(".versions")).to_be_hidden()
+
+
+def test_a_chat_that_is_deleted_while_another_tab_answers_in_it_is_gone_in_both(visit, url, miniature_llm):
+    first = visit(url, **{"Max tokens": ""})
+    first.attach("a.png", pictures.encoded(pictures.noise(40, 30)))
+    first.send("Go on.")
+    first.wait_for_words()
+    second = Visitor(first.page.context.new_page(), f"{url}/")
+    second.page.evaluate(HESITATE)
+
+    second.button("Delete Go on.").click()
+
+    wait_until(lambda: is_idle(miniature_llm))
+    first.prompt.fill("Later.")  # which the second tab hears of after all else
+    expect(second.chats).to_have_text(["Later.", "Empty chat"])
+    expect(first.chats).to_have_text(["Later."])
+    assert "Go on." not in second.page.evaluate("JSON.stringify(localStorage)")
+    assert second.count_files() == 0

@@ -1,18 +1,37 @@
 """What a person does on the page, and what they see there."""
 
 import base64
+import json
 
 from playwright.sync_api import expect
-
-from tests.http.helpers import CHAT
 
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
 GIVE_FILE = """(prompt, [type, name, mime, data]) => {
     const transfer = new DataTransfer();
     transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, { type: mime }));
-    const options = { bubbles: true, dataTransfer: transfer, clipboardData: transfer };
-    prompt.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
+    const event = new Event(type, { bubbles: true }); // Firefox makes no ClipboardEvent with files
+    prompt.dispatchEvent(Object.assign(event, { [type === "paste" ? "clipboardData" : "dataTransfer"]: transfer }));
+}"""
+
+# Firefox does not tell Playwright a request's body.
+NOTE_REQUESTS = """const send = fetch;
+window.fetch = (url, options) => {
+    if (`${url}`.endsWith("/chat/completions")) noteRequest(options.body);
+    return send(url, options);
+};"""
+PRESET = """(typed) => {
+    for (const label of document.querySelectorAll("#option-form label")) {
+        const text = typed[label.firstChild.data.trim()];
+        if (text === undefined) continue;
+        label.control.value = text;
+        label.control.dispatchEvent(new Event("input", { bubbles: true }));
+    }
+}"""
+COUNT_FILES = """async () => {
+    const done = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+    const [{ name }] = await indexedDB.databases();
+    return done((await done(indexedDB.open(name))).transaction("files").objectStore("files").count());
 }"""
 
 
@@ -26,12 +45,18 @@ class Visitor:
         self.questions = page.locator(".question p")
         self.answers = page.locator(".answer")
         self.attached = page.get_by_role("list", name="Attached files").get_by_role("listitem")
-        page.on("request", self._note)
+        self.chats = page.locator("#chat-list .open")
+        page.expose_function("noteRequest", lambda body: self.requests.append(json.loads(body)))
+        page.add_init_script(NOTE_REQUESTS)
         page.goto(url)
 
     def button(self, name):
         """The last of that name."""
         return self.page.get_by_role("button", name=name, exact=True).last
+
+    def preset(self, **typed):
+        """As `set_options`, without the time that the clicks take."""
+        self.page.evaluate(PRESET, typed)
 
     def set_options(self, **typed):
         self.button("Options").click()
@@ -39,7 +64,7 @@ class Visitor:
             self.page.get_by_label(label, exact=True).fill(text)
         self.button("Close the options").click()
 
-    def give(self, name, data, mime="image/png", way="pick"):
+    def give(self, name, data, mime="image/png", way="drop"):
         if way == "pick":
             with self.page.expect_file_chooser() as chooser:
                 self.button("Attach").click()
@@ -51,6 +76,14 @@ class Visitor:
         count = self.attached.count()
         self.give(*file, **how)
         expect(self.attached).to_have_count(count + 1)
+        expect(self.attached.last).not_to_contain_text("Loading")
+
+    def delete(self, title):
+        self.page.once("dialog", lambda dialog: dialog.accept())
+        self.button(f"Delete {title}").click()
+
+    def count_files(self):
+        return self.page.evaluate(COUNT_FILES)
 
     def send(self, text):
         self.prompt.fill(text)
@@ -67,14 +100,10 @@ class Visitor:
         return self.copied("Copy the answer")
 
     def wait_for_words(self):
-        expect(self.turns.last.locator(".speed")).to_contain_text("tokens/s")
+        expect(self.turns.last.locator(".speed")).to_contain_text("tokens")
 
     def copied(self, name):
         self.page.evaluate("document.getElementById('announcer').textContent = ''")
         self.button(name).click()
         expect(self.page.locator("#announcer")).to_have_text("Copied")
         return self.page.evaluate("navigator.clipboard.readText()")
-
-    def _note(self, request):
-        if request.url.endswith(CHAT):
-            self.requests.append(request.post_data_json)

@@ -3,6 +3,7 @@
 import { onChange } from "./page/chats.js";
 import { drawComposer } from "./page/composer.js";
 import { connect } from "./page/connection.js";
+import { drawNotice } from "./page/notices.js";
 import { drawOptions } from "./page/options.js";
 import { drawSidebar } from "./page/sidebar.js";
 import { drawThread } from "./page/thread.js";
@@ -10,15 +11,17 @@ import "./page/drop.js";
 import "./page/example.js";
 
 function draw() {
-  drawSidebar();
   drawOptions();
+  drawSidebar();
+  drawNotice();
   drawComposer();
   drawThread();
 }
 
 // A click often changes what lies under the pointer, so the second click of a double click must not count.
+// Some buttons are there to be clicked again and again.
 function ignoreSecondClick(event) {
-  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions")) return;
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions, .remove")) return;
   event.preventDefault();
   event.stopPropagation();
 }

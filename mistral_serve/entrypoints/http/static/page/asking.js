@@ -5,34 +5,43 @@
 
 import { streamChat } from "./api.js";
 import { changed, chat as current, emptyDraft, grew, isBlank, running, turnById } from "./chats.js";
-import { announce, notify } from "./dom.js";
+import { announce } from "./dom.js";
 import { explain } from "./failures.js";
-import { markRefused } from "./files.js";
-import { readOptions } from "./options.js";
+import { leaveOut, markRefused } from "./files.js";
+import { notify } from "./notices.js";
+import { readOptions, remedyForSample } from "./options.js";
 import { requestFor, sourcesOf } from "./request.js";
 import { newId } from "./storage.js";
 
 export function sendDraft() {
   const chat = current;
   const { draft } = chat;
-  if (isBlank(draft)) return notify("Type a message or attach a file, then send.");
+  const holds = () => isBlank(chat.draft);
+  if (holds()) return notify("Type a message or attach a file, then send.", { holds });
   const turn = addTurn(draft, draft.replaces ? turnById(chat, draft.replaces).parent : chat.last);
   if (!turn) return;
   chat.draft = draft.before ?? emptyDraft();
-  ask(chat, turn, () => giveBack(chat, draft));
+  ask(chat, turn, { undo: () => giveBack(chat, draft), again: sendDraft });
 }
 
 export function retry(old) {
   const turn = addTurn(old, old.parent);
-  if (turn) ask(current, turn, () => {});
+  if (turn) ask(current, turn, { undo: () => {}, again: () => retry(old) });
 }
 
 export function stop() {
   running.get(current.id)?.controller.abort();
 }
 
+/** Says so too. */
+export function mustWait() {
+  const { id } = current;
+  if (running.has(id)) notify("Wait for this answer, or stop it.", { holds: () => running.has(id) });
+  return running.has(id);
+}
+
 function addTurn({ text, files }, parent) {
-  if (running.has(current.id)) return void notify("Wait for this answer, or stop it.");
+  if (mustWait()) return;
   const options = readOptions();
   if (!options) return;
   const turn = { id: newId(), parent, text, files, options, answer: { text: "", thoughts: "", tokens: 0 } };
@@ -40,36 +49,51 @@ function addTurn({ text, files }, parent) {
   return turn;
 }
 
-/** If it fails before the model has written anything, the chat goes back to how it was. */
-async function ask(chat, turn, undo) {
+/** If it fails or is stopped before the model has written anything, the chat goes back to how it was. */
+async function ask(chat, turn, { undo, again }) {
   const { answer } = turn;
   const shownBefore = chat.last;
   const controller = new AbortController();
+  const stopped = new Promise((_, reject) => (controller.signal.onabort = reject));
+  const tell = (message) => chat === current && announce(message);
   running.set(chat.id, { turn, controller });
   Object.assign(chat, { last: turn.id, used: Date.now() });
   notify("");
-  announce("Answering");
+  tell("Answering");
   changed(chat);
   try {
-    await receive(await requestFor(chat, turn), answer, controller.signal, () => grew(chat));
-    announce(answer.text);
+    const request = await Promise.race([requestFor(chat, turn), stopped]); // it waits for files that are loading
+    await receive(request, answer, controller.signal, () => grew(chat));
+    tell(answer.text);
   } catch (error) {
-    if (controller.signal.aborted) return announce("Stopped");
-    const { message, file } = await explain(error, sourcesOf(chat, turn));
-    if (answer.tokens) {
-      Object.assign(answer, { end: "failed", error: message });
-      return announce(message);
+    const failure = controller.signal.aborted ? null : await explain(error, sourcesOf(chat, turn));
+    if (answer.tokens || chat.turns.some((other) => other.parent === turn.id)) { // as from another tab
+      if (failure) Object.assign(answer, { end: "failed", error: failure.message });
+      return tell(failure?.message ?? "Stopped");
     }
     Object.assign(chat, { turns: chat.turns.filter((other) => other !== turn), last: shownBefore });
     undo();
-    markRefused(file);
+    tell(failure ? "" : "Stopped");
+    if (failure) report(chat, failure, again);
     changed(chat);
-    announce("");
-    notify(message);
   } finally {
     running.delete(chat.id);
     grew(chat);
   }
+}
+
+/** A file that is to blame is in the box again, or else in an earlier message, where it would fail every question. */
+function report(chat, { message, file, ...details }, again) {
+  const say = (text, more) => notify(text, { ...details, ...more, notSent: true }, chat);
+  markRefused(file);
+  if (!file) return say(message, { remedy: details.aboutOption && remedyForSample(chat) });
+  const isInBox = () => chat.draft.files.some(({ id }) => id === file.id);
+  if (isInBox()) return say(`${message} Remove it, then try again.`, { holds: isInBox });
+  const act = () => {
+    leaveOut(file);
+    again();
+  };
+  say(message, { remedy: { label: "Go on without this file", act } });
 }
 
 async function receive(request, answer, signal, show) {
@@ -100,3 +124,6 @@ function giveBack(chat, draft) {
     chat.draft = { text, files: [...draft.files, ...since.files] };
   }
 }
+
+// Firefox cuts a page's connections before it leaves, which would be saved as a failure of the server.
+addEventListener("beforeunload", () => running.forEach(({ controller }) => controller.abort()));

@@ -3,18 +3,21 @@
 // A turn is a question with its answer. Turns form a tree: an edit or a retry adds a version beside the old turn, so
 // neither destroys anything. `last` is the turn at which the conversation on screen ends.
 //
-//   chat:  { version, id, used, touched, options, draft, turns, last }
+//   chat:  { version, id, used, touched, options, draft, turns, last }, and perhaps { title, inherited, formerSchemas }
 //   draft: { text, files }, and during an edit { replaces: a turn's id, before: the draft that was put aside }
 //   turn:  { id, parent, text, files, options, answer }
-//   file:  { id, name, type, size }
+//   file:  { id, name, type, size }, and perhaps { leftOut }
+//
+// This is a stored format. A field may be added if a chat without it still opens, and so does a page that ignores it.
 
 import { merge } from "./merge.js";
-import { forgetChat, forgetFile, loadChats, newId, onSaveInOtherTab, saveChat } from "./storage.js";
+import { forgetChat, forgetFile, keepTheRest, loadChats, newId, onSaveInOtherTab, saveChat } from "./storage.js";
 
 const SAVE_EVERY_MS = 500;
 
 const chats = new Map(loadChats().map((each) => [each.id, each]));
 const unsaved = new Set();
+const deleted = new Set();
 const listeners = [];
 let frame;
 
@@ -25,12 +28,17 @@ export let chat = chats.get(location.hash.slice(1)) ?? addChat({});
 export const onChange = (listener) => listeners.push(listener);
 export const redraw = () => listeners.forEach((listener) => listener());
 export const isBlank = (draft) => !draft.text.trim() && !draft.files.length;
-export const isUnused = (each) => !each.turns.length && isBlank(each.draft);
+export const isUnused = (each) => !each.turns.length && isBlank(each.draft) && !each.title && !ownText(each);
 export const turnById = (each, id) => each.turns.find((turn) => turn.id === id);
 export const versionsOf = (turn) => chat.turns.filter((other) => other.parent === turn.parent);
 
 export function emptyDraft() {
   return { text: "", files: [] };
+}
+
+/** Text that was typed into this chat's options, and may be nowhere else. */
+export function ownText({ inherited, options, formerSchemas = [] }) {
+  return inherited ? undefined : [options.system, options.schema, ...formerSchemas].find((text) => text?.trim());
 }
 
 export function latestFirst() {
@@ -80,10 +88,15 @@ export function newChat() {
 }
 
 export function deleteChat(id) {
-  const files = filesOf(chats.get(id));
-  drop(id);
+  const files = chats.has(id) ? filesOf(chats.get(id)) : [];
+  running.get(id)?.controller.abort();
+  chats.delete(id);
+  deleted.add(id);
   forgetUnusedFiles(files);
   forgetChat(id);
+  keepTheRest();
+  if (id === chat.id) newChat();
+  else redraw();
 }
 
 export function forgetUnusedFiles(files) {
@@ -97,15 +110,8 @@ function filesOf({ turns, draft }) {
 
 function addChat(options) {
   const added = { version: 1, id: newId(), used: Date.now(), options, draft: emptyDraft(), turns: [], last: null };
-  chats.set(added.id, added);
+  chats.set(added.id, Object.assign(added, { inherited: true }));
   return added;
-}
-
-function drop(id) {
-  running.get(id)?.controller.abort();
-  chats.delete(id);
-  if (id === chat.id) newChat();
-  else redraw();
 }
 
 function saveSoon(id) {
@@ -119,7 +125,8 @@ function save() {
 }
 
 onSaveInOtherTab((id, saved) => {
-  if (!saved) return drop(id);
+  // A tab that is answering goes on saving until it hears of the deletion.
+  if (!saved || deleted.has(id)) return deleteChat(id);
   if (!chats.has(id)) chats.set(id, saved);
   else if (merge(chats.get(id), saved, running.get(id)?.turn)) saveSoon(id);
   redraw();
@@ -128,6 +135,8 @@ addEventListener("hashchange", () => {
   const id = location.hash.slice(1);
   openChat(chats.has(id) ? id : chat.id);
 });
-addEventListener("pagehide", save);
-document.addEventListener("visibilitychange", save);
+for (const act of [keepTheRest, save]) {
+  addEventListener("pagehide", act);
+  document.addEventListener("visibilitychange", act);
+}
 openChat(chat.id);

@@ -1,9 +1,10 @@
 // The box in which a message is written or edited.
 
-import { sendDraft, stop } from "./asking.js";
+import { mustWait, sendDraft, stop } from "./asking.js";
 import { changed, chat, forgetUnusedFiles, running } from "./chats.js";
-import { $, notify } from "./dom.js";
+import { $ } from "./dom.js";
 import { drawFiles } from "./files.js";
+import { notify } from "./notices.js";
 
 const prompt = $("prompt");
 const touch = matchMedia("(pointer: coarse)");
@@ -23,7 +24,7 @@ export function drawComposer() {
 }
 
 export function edit({ id, text, files }) {
-  if (running.has(chat.id)) return notify("Wait for this answer, or stop it.");
+  if (mustWait()) return;
   if (chat.draft.replaces === id) return prompt.focus();
   if (chat.draft.replaces) return notify("Send or cancel the edit that is in the box first.");
   chat.draft = { text, files: [...files], replaces: id, before: chat.draft };

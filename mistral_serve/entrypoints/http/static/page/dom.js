@@ -30,9 +30,6 @@ export function drawList(list, items, create, update) {
   });
 }
 
-/** Says what went wrong, above the message box. */
-export const notify = (message) => ($("notice").textContent = message);
-
 /** Tells a screen reader alone. */
 export const announce = (message) => ($("announcer").textContent = message);
 

@@ -42,9 +42,10 @@ $("example-schema").onclick = () => {
   $("option-form").schema.focus();
 };
 $("start-with-example").onclick = async () => {
+  const receipt = await drawReceipt();
   if (!isUnused(chat)) newChat();
   chat.draft.text = QUESTION;
   setSchema(SCHEMA);
-  await attach([await drawReceipt()]);
+  attach([receipt]);
   $("prompt").focus();
 };

@@ -1,54 +1,66 @@
 // Attached files: taking them in, and showing them.
 
-import { changed, chat as current, forgetUnusedFiles } from "./chats.js";
-import { $, drawList, fromTemplate, notify } from "./dom.js";
+import { changed, chat as current, forgetUnusedFiles, redraw } from "./chats.js";
+import { $, drawList, fromTemplate, setText } from "./dom.js";
+import { notify } from "./notices.js";
 import { loadFile, newId, saveFile } from "./storage.js";
 
 // Far past what the server takes by default, and short of the longest string that a browser can make of it.
 const MAX_BYTES = 256e6;
+const loading = new Set(); // of ids
 let refused;
 
-export async function attach(files) {
-  const chat = current;
+/** Of any kind, since the server judges by content. They are in the draft at once, so that Send cannot miss one. */
+export function attach(files) {
   const mistakes = [];
-  notify("");
-  for (const file of [...files]) { // one by one, to keep their order
-    try {
-      const kept = await keep(file);
-      chat.draft.files.push(kept);
-      changed(chat);
-    } catch (error) {
-      mistakes.push(`${file.name} ${error instanceof DOMException ? "cannot be read" : error.message}.`);
-    }
+  for (const file of files) {
+    if (!file.size) mistakes.push(`${file.name} is empty.`);
+    else if (file.size > MAX_BYTES) mistakes.push(`${file.name} is too large, at ${sizeOf(file)}.`);
+    else take(current, file);
   }
-  if (mistakes.length) notify(mistakes.join("\n"));
+  notify(mistakes.join("\n"));
+  changed();
 }
 
 export function markRefused(file) {
   refused = file?.id;
 }
 
-export function drawFiles(list, files, { removable }) {
-  const create = (file) => createFile(file, removable);
-  drawList(list, files, create, (item, file) => item.classList.toggle("refused", file.id === refused));
+/** It stays in its message, but is no longer sent. */
+export function leaveOut({ id }) {
+  for (const file of current.turns.flatMap((turn) => turn.files)) if (file.id === id) file.leftOut = true;
+  changed();
 }
 
-async function keep(file) {
+export function drawFiles(list, files, { removable }) {
+  const update = (item, file) => {
+    item.classList.toggle("refused", file.id === refused && !file.leftOut);
+    item.classList.toggle("left-out", Boolean(file.leftOut));
+    const state = loading.has(file.id) ? "Loading…" : sizeOf(file);
+    setText(item.querySelector("small"), file.leftOut ? "Left out" : state);
+  };
+  drawList(list, files, (file) => createFile(file, removable), update);
+}
+
+async function take(chat, file) {
   const { name, type, size } = file;
-  // A browser tells the type from the name. Where it cannot, as for HEIC on Windows, the server judges the content.
-  if (!/^(image\/.*|application\/(pdf|octet-stream)|)$/.test(type)) throw new Error("is not a picture or a PDF");
-  if (size > MAX_BYTES) throw new Error(`is too large, at ${sizeOf(file)}`);
-  const bytes = await file.arrayBuffer();
-  if (!size) throw new Error("is empty");
   const id = newId();
-  await saveFile(id, bytes);
-  return { id, name, type, size };
+  chat.draft.files.push({ id, name, type, size });
+  loading.add(id);
+  try {
+    await saveFile(id, file);
+  } catch {
+    const isInBox = () => chat.draft.files.some((each) => each.id === id);
+    refused = id;
+    notify(`${name} cannot be read. Remove it.`, { holds: isInBox }, chat);
+  }
+  loading.delete(id);
+  redraw();
 }
 
 function createFile(file, removable) {
   const item = fromTemplate("file");
   item.title = item.querySelector("b").textContent = file.name;
-  item.querySelector("small").textContent = sizeOf(file);
   const button = item.querySelector(".remove");
   Object.assign(button, { hidden: !removable, ariaLabel: `Remove ${file.name}`, onclick: () => remove(file) });
   // Its name stands in for a picture that the browser cannot show, such as a TIFF, or no longer has.
@@ -59,8 +71,7 @@ function createFile(file, removable) {
 async function showPicture(item, file) {
   const picture = item.querySelector("img");
   await load(picture, file);
-  item.querySelector(".document").hidden = true;
-  picture.parentNode.hidden = false;
+  item.classList.add("shown");
   picture.parentNode.onclick = async () => {
     await load($("viewer").querySelector("img"), file);
     $("viewer").showModal();
@@ -75,7 +86,6 @@ async function load(picture, file) {
 
 function remove(file) {
   current.draft.files = current.draft.files.filter(({ id }) => id !== file.id);
-  if (file.id === refused) notify("");
   forgetUnusedFiles([file]);
   changed();
   $("attach").focus();

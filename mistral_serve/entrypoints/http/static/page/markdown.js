@@ -10,7 +10,7 @@ const PAUSE_MS = 300;
 const MARKUP = /[\n*_`~|#>)]/;
 
 const states = new Map(); // a turn's id -> the `html` of the first `length` characters of its answer
-const drawn = new WeakMap(); // a view -> the HTML that it shows
+const drawn = new WeakMap(); // a view -> the HTML that it shows, or null for the text as it was written
 
 export function drawMarkdown(view, { id, answer }, busy) {
   if (!states.has(id)) states.set(id, { html: "", length: 0 });
@@ -23,7 +23,13 @@ export function drawMarkdown(view, { id, answer }, busy) {
   const rest = text.slice(state.length);
   setText(view.querySelector(".unformatted"), rest);
   const wanted = busy ? MARKUP.test(rest) : rest;
-  if (wanted && !state.asking && state.failedOn !== model) format(state, text);
+  if (wanted && !state.asking && !state.tooLong && state.failedOn !== model) format(state, text);
+}
+
+export function drawAsWritten(view, text) {
+  if (drawn.get(view) !== null) view.replaceChildren(element("div", { className: "unformatted written" }));
+  drawn.set(view, null);
+  setText(view.firstChild, text);
 }
 
 export function codeBlock(text) {
@@ -43,8 +49,9 @@ async function format(state, text) {
     const { html } = await (await call("page/markdown", { method: "POST", body: text })).json();
     Object.assign(state, { html, length: text.length });
     redraw();
-  } catch {
-    state.failedOn = model; // it stays plain until the server is found anew
+  } catch (error) {
+    state.tooLong = error.param === "body";
+    state.failedOn = model; // it stays plain until the server answers again
   }
   // A long answer costs the server more, so it asks less often.
   await new Promise((resolve) => setTimeout(resolve, PAUSE_MS + text.length / 20));
@@ -56,6 +63,6 @@ function setHtml(view, html) {
   view.innerHTML = html; // the server has escaped every tag that the model wrote
   for (const pre of view.querySelectorAll("pre")) pre.replaceWith(codeBlock(pre.textContent.replace(/\n$/, "")));
   for (const table of view.querySelectorAll("table")) table.replaceWith(scrolling(table.cloneNode(true)));
-  const lastBlock = [...view.querySelectorAll("p, li, pre, td, h1, h2, h3, h4, h5, h6")].at(-1) ?? view;
+  const lastBlock = [...view.querySelectorAll("p, pre, td, h1, h2, h3, h4, h5, h6")].at(-1) ?? view;
   lastBlock.append(element("span", { className: "unformatted" }));
 }

@@ -2,12 +2,14 @@
 
 import { changed, chat } from "./chats.js";
 import { model } from "./connection.js";
-import { $, notify, setText } from "./dom.js";
+import { $, setText } from "./dom.js";
+import { noticeOf, notify } from "./notices.js";
 import { showPanel } from "./panels.js";
+import { impliedSchema } from "./sample.js";
 
 const form = $("option-form");
 const fields = [...form.querySelectorAll("[name]")];
-const HINT = $("schema-hint").textContent;
+const SAMPLE = "This looks like a sample record, and not like a schema.";
 
 export function drawOptions() {
   for (const field of fields) {
@@ -17,22 +19,27 @@ export function drawOptions() {
   $("thinking").hidden = !model?.capabilities.reasoning;
   const { schema, mistake = "" } = parseSchema(form.schema.value);
   form.schema.setCustomValidity(mistake);
-  setText($("schema-hint"), mistake || HINT);
+  // In the panel too, since on a phone it hides the notice.
+  const { message, aboutOption } = noticeOf(chat);
+  const isSample = Boolean(impliedSchema(form.schema.value));
+  setText($("option-mistake"), isSample ? SAMPLE : mistakeIn(mistyped()) || (aboutOption ? message : ""));
+  $("use-implied").hidden = !isSample;
   const given = Boolean(schema || mistake);
   $("example-schema").hidden = given;
   $("clear-schema").hidden = !given;
+  $("former-schema").hidden = !chat.formerSchemas?.length;
   $("show-schema").classList.toggle("on", given);
   setText($("show-schema").lastChild, given ? "Schema on" : "Schema");
 }
 
 /** The options for a new turn. If one is mistyped, it says so and returns nothing. */
 export function readOptions() {
-  const mistyped = fields.find((field) => !field.validity.valid);
-  if (mistyped) {
-    notify(`${mistyped.labels[0].firstChild.data.trim()}: ${mistyped.validationMessage}`);
-    return void showField(mistyped);
+  const field = mistyped();
+  if (field) {
+    notify(mistakeIn(field), { holds: () => !field.validity.valid });
+    return void showField(field);
   }
-  const number = (field) => (field.value === "" ? undefined : field.valueAsNumber);
+  const number = (input) => (input.value === "" ? undefined : input.valueAsNumber);
   return {
     model: model?.id,
     system: form.system.value,
@@ -45,10 +52,31 @@ export function readOptions() {
   };
 }
 
+/** The schema that was there can be brought back. */
 export function setSchema(text) {
-  chat.options.schema = text;
+  const former = new Set([chat.options.schema, ...(chat.formerSchemas ?? [])]);
+  chat.formerSchemas = [...former].filter((each) => each?.trim() && each !== text);
+  setOption("schema", text);
+}
+
+export function remedyForSample({ options }) {
+  if (impliedSchema(options.schema)) return { label: $("use-implied").textContent, act: useImplied };
+}
+
+function useImplied() {
+  setSchema(impliedSchema(form.schema.value) ?? form.schema.value);
+  showField(form.schema);
+}
+
+function setOption(name, text) {
+  chat.options[name] = text;
+  if (name === "system" || name === "schema") chat.inherited = false;
+  if (noticeOf(chat).aboutOption) notify("");
   changed();
 }
+
+const mistyped = () => fields.find((field) => !field.validity.valid);
+const mistakeIn = (field) => field && `${field.labels[0].firstChild.data.trim()}: ${field.validationMessage}`;
 
 function parseSchema(text) {
   if (!text.trim()) return {};
@@ -66,9 +94,14 @@ function showField(field) {
 }
 
 form.onsubmit = (event) => event.preventDefault();
-form.oninput = ({ target }) => {
-  chat.options[target.name] = target.value;
-  changed();
+form.oninput = ({ target }) => setOption(target.name, target.value);
+$("use-implied").onclick = useImplied;
+$("former-schema").onclick = () => {
+  const [latest, ...earlier] = chat.formerSchemas;
+  // What it replaces goes to the back, so that further clicks reach every one.
+  chat.formerSchemas = [...earlier, chat.options.schema].filter((each) => each.trim());
+  setOption("schema", latest);
+  form.schema.focus();
 };
 $("show-schema").onclick = () => showField(form.schema);
 $("clear-schema").onclick = () => {

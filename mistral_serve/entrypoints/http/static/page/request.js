@@ -39,6 +39,7 @@ async function toMessage({ role, text, files, thoughts }) {
 }
 
 async function toPart(file) {
+  if (file.leftOut) return { type: "text", text: `[${file.name} is left out]` }; // or the model would invent it
   const reader = new FileReader();
   reader.readAsDataURL(await loadFile(file));
   await new Promise((resolve) => (reader.onloadend = resolve));

@@ -1,16 +1,16 @@
 // What the browser keeps. Chats go to localStorage, which can still be written as the page closes.
 // Files are too large for that, and go to IndexedDB.
 
-import { notify } from "./dom.js";
+import { $, setText } from "./dom.js";
 
 // Servers behind one proxy share an origin, and differ only by their prefix.
 export const HOME = `mistral-serve:${new URL(".", document.baseURI).pathname}`;
 const CHAT = `${HOME}:chat:`;
-const WARN_EVERY_MS = 60000;
+const WARNING = "This browser's storage is full or off, so a reload would lose work. Delete older chats to make room.";
 
 const contents = new Map(); // a file's id -> the promise of its bytes
+const unkept = new Map(); // the id of a chat or a file that could not be written -> how to write it
 let database;
-let warnedAt = -Infinity;
 
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
@@ -23,14 +23,11 @@ export function loadChats() {
 }
 
 export function saveChat(chat) {
-  try {
-    localStorage.setItem(CHAT + chat.id, JSON.stringify(chat));
-  } catch {
-    warnNotKept();
-  }
+  keep(chat.id, () => localStorage.setItem(CHAT + chat.id, JSON.stringify(chat)));
 }
 
 export function forgetChat(id) {
+  unkept.delete(id);
   try {
     localStorage.removeItem(CHAT + id);
   } catch {} // then it was never stored
@@ -43,30 +40,46 @@ export function onSaveInOtherTab(listener) {
   });
 }
 
-export async function saveFile(id, bytes) {
-  contents.set(id, bytes);
-  await transact("readwrite", (files) => files.put(bytes, id)).catch(warnNotKept);
+/** From the start, `loadFile` gives it or waits for it. */
+export async function saveFile(id, file) {
+  const reading = file.arrayBuffer();
+  contents.set(id, reading);
+  const bytes = await reading;
+  await keep(id, () => contents.has(id) && transact("readwrite", (files) => files.put(bytes, id)));
 }
 
-/** As a Blob. */
-export async function loadFile({ id, name, type }) {
-  if (!contents.has(id)) contents.set(id, transact("readonly", (files) => files.get(id)).catch(() => undefined));
-  const bytes = await contents.get(id);
-  if (!bytes) throw new Error(`This browser no longer has ${name}. Edit its message, and attach it again.`);
-  return new Blob([bytes], { type });
+/** As a Blob. An error has the `file`. */
+export async function loadFile(file) {
+  if (!contents.has(file.id)) contents.set(file.id, transact("readonly", (files) => files.get(file.id)));
+  const bytes = await contents.get(file.id).catch(() => undefined);
+  if (bytes) return new Blob([bytes], { type: file.type });
+  contents.delete(file.id); // another tab may still be saving it
+  throw Object.assign(new Error(`${file.name}: this browser could not read or keep it.`), { file });
 }
 
 export function forgetFile(id) {
   contents.delete(id);
+  unkept.delete(id);
   transact("readwrite", (files) => files.delete(id)).catch(() => {}); // then it was never stored
 }
 
-/** Not at every failed save, or it would hide all other notices. */
-function warnNotKept() {
-  if (performance.now() - warnedAt < WARN_EVERY_MS) return;
-  warnedAt = performance.now();
-  notify("This browser's storage is full or off, so a reload would lose this chat. Delete older chats to make room.");
+/** Tries again what could not be written. */
+export function keepTheRest() {
+  for (const [id, write] of unkept) keep(id, write);
+  warn();
 }
+
+async function keep(id, write) {
+  try {
+    await write();
+    unkept.delete(id);
+  } catch {
+    unkept.set(id, write);
+  }
+  warn();
+}
+
+const warn = () => setText($("unsaved"), unkept.size ? WARNING : "");
 
 async function transact(mode, act) {
   database ??= new Promise((resolve, reject) => {

@@ -1,6 +1,6 @@
 // The conversation on screen. It follows a growing answer, unless the reader has scrolled up.
 
-import { chat, pathTo, running } from "./chats.js";
+import { chat, pathTo, running, showVersion, versionsOf } from "./chats.js";
 import { $, drawList } from "./dom.js";
 import { createTurn, drawTurn } from "./turn.js";
 
@@ -19,12 +19,26 @@ export function drawThread() {
   const focused = document.activeElement;
   const place = [...$("thread").children].indexOf(focused.closest(".turn"));
   $("welcome").hidden = turns.length > 0;
-  drawList($("thread"), turns, createTurn, drawTurn);
+  drawList($("thread"), turns, (turn) => createTurn(turn, step), drawTurn);
   // Another version has taken the place of the turn that had the focus.
   if (place >= 0 && !focused.isConnected) {
     const successor = $("thread").children[place]?.querySelector(`.foot [class="${focused.className}"]`);
     (successor ?? scroller).focus({ preventScroll: true });
   }
+  follow();
+}
+
+/** The arrows stay where they are on the screen, however long the versions are and whatever follows them. */
+function step(view, turn, by) {
+  const versions = versionsOf(turn);
+  const next = versions[versions.indexOf(turn) + by];
+  if (!next) return;
+  const place = [...$("thread").children].indexOf(view);
+  const top = () => $("thread").children[place].querySelector(".versions").getBoundingClientRect().top;
+  const before = top();
+  showVersion(next);
+  scroller.scrollTop += top() - before;
+  following = false;
   follow();
 }
 
@@ -51,7 +65,7 @@ $("to-end").onclick = () => {
 };
 // Whoever unfolds something wants to read it from its start.
 scroller.onclick = ({ target }) => {
-  if (target.closest("summary") && !running.has(chat.id)) following = false;
+  if (target.closest("summary, .raw") && !running.has(chat.id)) following = false;
 };
 const sizes = new ResizeObserver(follow);
 sizes.observe(scroller);

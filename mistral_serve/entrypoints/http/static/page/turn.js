@@ -1,21 +1,30 @@
 // One question with its answer, and the buttons below them.
 
 import { retry } from "./asking.js";
-import { chat, running, showVersion, turnById, versionsOf } from "./chats.js";
+import { chat, redraw, running, turnById, versionsOf } from "./chats.js";
 import { edit } from "./composer.js";
-import { copy, fromTemplate, notify, setText } from "./dom.js";
+import { copy, fromTemplate, setText } from "./dom.js";
 import { drawFiles } from "./files.js";
-import { drawMarkdown } from "./markdown.js";
+import { drawAsWritten, drawMarkdown } from "./markdown.js";
+import { notify } from "./notices.js";
 import { curlFor } from "./request.js";
 import { drawRecord } from "./table.js";
 
-export function createTurn({ id, text }) {
+// Chunks often arrive together, so a shorter time says nothing of the model.
+const MEASURABLE_MS = 500;
+
+/** `step` shows an earlier or a later version in the place of a view. */
+export function createTurn({ id, text }, step) {
   const view = fromTemplate("turn");
   view.querySelector(".question p").textContent = text;
   const actions = {
-    earlier: (turn) => step(turn, -1),
-    later: (turn) => step(turn, 1),
+    earlier: (turn) => step(view, turn, -1),
+    later: (turn) => step(view, turn, 1),
     copy: (turn, button) => copy(turn.answer.text.trim(), button),
+    raw: (_, button) => {
+      button.ariaPressed = button.ariaPressed !== "true";
+      redraw();
+    },
     edit,
     retry,
     curl: async (turn, button) => copy(await curlFor(chat, turn), button),
@@ -44,11 +53,13 @@ export function drawTurn(view, turn) {
   part(".thoughts").hidden = !answer.thoughts;
   setText(part(".thoughts summary"), busy && !answer.text ? "Thinking…" : "Thoughts");
   setText(part(".thoughts p"), answer.thoughts.trim());
-  if (turn.options.schema) drawRecord(part(".answer"), answer);
+  if (part(".raw").ariaPressed === "true") drawAsWritten(part(".answer"), answer.text);
+  else if (turn.options.schema) drawRecord(part(".answer"), answer);
   else drawMarkdown(part(".answer"), turn, busy);
   setText(part(".ending"), busy ? "" : endingOf(answer));
   part(".ending").classList.toggle("failed", answer.end === "failed");
 
+  part(".raw").hidden = Boolean(turn.options.schema); // a table has its JSON below it
   const versions = versionsOf(turn);
   part(".versions").hidden = versions.length < 2;
   setText(part(".versions span"), `${versions.indexOf(turn) + 1} / ${versions.length}`);
@@ -56,12 +67,6 @@ export function drawTurn(view, turn) {
   part(".later").ariaDisabled = turn === versions.at(-1);
   part(".edit").ariaDisabled = part(".retry").ariaDisabled = running.has(chat.id);
   setText(part(".speed"), speedOf(answer));
-}
-
-function step(turn, by) {
-  const versions = versionsOf(turn);
-  const next = versions[versions.indexOf(turn) + by];
-  if (next) showVersion(next);
 }
 
 function endingOf({ end, error, text }) {
@@ -74,6 +79,7 @@ function endingOf({ end, error, text }) {
 function speedOf({ tokens, waitedMs, writingMs }) {
   if (waitedMs === undefined) return "";
   const figures = [tokens === 1 ? "1 token" : `${tokens} tokens`, `first after ${(waitedMs / 1000).toFixed(2)} s`];
-  if (tokens > 1 && writingMs > 0) figures.unshift(`${(((tokens - 1) * 1000) / writingMs).toFixed(1)} tokens/s`);
+  const rate = ((tokens - 1) * 1000) / writingMs;
+  if (tokens > 1 && writingMs >= MEASURABLE_MS) figures.unshift(`${rate.toFixed(1)} tokens/s`);
   return figures.join(" · ");
 }
