@@ -67,9 +67,13 @@ def test_on_a_phone_each_value_is_on_the_screen_beside_its_confidence(visit_stor
     line = {"description": "Apple pie with cream", "quantity": 2, "unit_price": 1234.5, "total": 2469}
     record = {"registered_address_of_the_invoicing_party": "Featherstonehaugh", "lines": [line]}
     scores = dict.fromkeys([f"/{next(iter(record))}", *(f"/lines/0/{name}" for name in line)], 0.5)
-    visitor = visit_stored(PHONE, chat=chat_with({"text": json.dumps(record), "confidence": scores}, schema={}))
+    sideways = PHONE | {"viewport": {"width": 800, "height": 360}}
+    visitor = visit_stored(sideways, chat=chat_with({"text": json.dumps(record), "confidence": scores}, schema={}))
     expect(visitor.answers.locator("small")).to_have_count(5)
 
+    visitor.page.set_viewport_size(PHONE["viewport"])
+
+    expect(visitor.answers.get_by_role("columnheader")).to_have_count(0)
     boxes = visitor.answers.locator(".value, small").evaluate_all("(all) => all.map((e) => e.getBoundingClientRect())")
 
     for value, score in zip(boxes[::2], boxes[1::2], strict=True):
@@ -144,13 +148,21 @@ def test_the_example_becomes_a_table_with_the_servers_confidence(visit, reasoner
     expect(visitor.answers.locator("td small")).to_have_text([re.compile(r"^\d+%")] * 3)
 
 
-@pytest.mark.slow
-def test_a_schema_can_be_refused_cut_off_or_hold_one_value(visit, url):
+def test_a_refused_schema_names_its_field_and_another_reaches_the_server_as_it_was_typed(visit, url):
     visitor = visit(url, **{"JSON Schema": '{"properties": {"tags": {"uniqueItems": true}}}'})
     visitor.send("Hello.")
     expect(visitor.alert).to_have_text(re.compile(r"^JSON Schema: .*`tags`.*uniqueItems"))
 
-    visitor.set_options(**{"JSON Schema": json.dumps({"const": list(range(20))})})
+    schema = {"properties": {name: {"type": "string"} for name in ("shop", "2025", "2024")}}
+    visitor.preset(**{"JSON Schema": json.dumps(schema, indent=2)})
+    visitor.ask("Hello.")
+
+    assert json.dumps(visitor.requests[-1]["response_format"]["json_schema"]["schema"]) == json.dumps(schema)
+
+
+@pytest.mark.slow
+def test_an_answer_to_a_schema_can_be_cut_off_or_hold_one_value(visit, url):
+    visitor = visit(url, **{"JSON Schema": json.dumps({"const": list(range(20))})})
     begun = visitor.ask("Hello.")
     expect(visitor.answers).to_have_text(begun)
     expect(visitor.turns).to_contain_text("Cut off")

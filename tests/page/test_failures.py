@@ -105,7 +105,6 @@ def test_a_message_that_is_stopped_before_its_refusal_comes_back_to_the_box(visi
     expect(visitor.questions).to_have_text(["Hello."])
 
 
-@pytest.mark.slow
 def test_the_page_catches_up_with_a_server_that_was_started_again(visit, proxy, miniature_llm):
     chat = json.dumps(chat_with("**Bold**"))
     visitor = visit(proxy.url, before=f"if (location.host) localStorage['mistral-serve:{PREFIX}/:chat:c'] = {chat!r}")

@@ -27,7 +27,7 @@ FULL_DISK = """() => {
 }"""
 
 
-def test_all_that_the_last_release_stored_opens_whole(visitor):
+def test_all_that_version_1_stored_opens_whole(visitor):
     chats = sorted(map(json.loads, VERSION_1["localStorage"].values()), key=lambda chat: chat["used"])
     first, retried, record = chats[0]["turns"]
     restore(visitor, VERSION_1)
@@ -38,6 +38,8 @@ def test_all_that_the_last_release_stored_opens_whole(visitor):
     expect(visitor.answers.locator("td")).to_have_text("false96%")
     expect(visitor.prompt).to_have_value("Half a thought")
     expect(visitor.page.get_by_role("img", name="sent.png")).to_have_count(2)
+    repeated = json.loads(visitor.copied("Copy as curl").splitlines()[-2])
+    assert repeated["response_format"]["json_schema"]["schema"] == record["options"]["schema"]
     visitor.button("Earlier version").click()
     expect(visitor.answers).to_have_text([first["answer"]["text"]])
     visitor.ask("Half a thought")

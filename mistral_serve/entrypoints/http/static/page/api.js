@@ -40,8 +40,7 @@ export async function call(url, options = {}) {
   throw new Refusal({ message: `the server, or a proxy before it, answered ${response.status}` }, response.status);
 }
 
-export async function* streamChat(request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
+export async function* streamChat(body, signal) {
   const headers = { "Content-Type": "application/json" };
   const response = await call(CHAT_URL, { method: "POST", headers, body, signal });
   for await (const data of eventsOf(response)) {

@@ -13,6 +13,8 @@ import { readOptions, remedyForSample } from "./options.js";
 import { requestFor, sourcesOf } from "./request.js";
 import { newId } from "./storage.js";
 
+const STREAMED = { stream: true, stream_options: { include_usage: true } };
+
 export function sendDraft() {
   const chat = current;
   const { draft } = chat;
@@ -62,7 +64,7 @@ async function ask(chat, turn, { undo, again }) {
   tell("Answering");
   changed(chat);
   try {
-    const request = await Promise.race([requestFor(chat, turn), stopped]); // it waits for files that are loading
+    const request = await Promise.race([requestFor(chat, turn, STREAMED), stopped]); // waits for files to load
     await receive(request, answer, controller.signal, () => grew(chat));
     tell(answer.text);
   } catch (error) {

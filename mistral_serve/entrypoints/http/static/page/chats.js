@@ -5,7 +5,7 @@
 //
 //   chat:  { version, id, used, touched, options, draft, turns, last }, and perhaps { title, inherited, formerSchemas }
 //   draft: { text, files }, and during an edit { replaces: a turn's id, before: the draft that was put aside }
-//   turn:  { id, parent, text, files, options, answer }
+//   turn:  { id, parent, text, files, options, answer }, where `options.schema` is JSON text or an object
 //   file:  { id, name, type, size }, and perhaps { leftOut }
 //
 // This is a stored format. A field may be added if a chat without it still opens, and so does a page that ignores it.

@@ -17,14 +17,14 @@ export function drawOptions() {
     if (field.value !== typed) field.value = typed;
   }
   $("thinking").hidden = !model?.capabilities.reasoning;
-  const { schema, mistake = "" } = parseSchema(form.schema.value);
-  form.schema.setCustomValidity(mistake);
+  const schema = form.schema.value.trim();
+  form.schema.setCustomValidity(schema && mistakeInSchema(schema));
   // In the panel too, since on a phone it hides the notice.
   const { message, aboutOption } = noticeOf(chat);
   const isSample = Boolean(impliedSchema(form.schema.value));
   setText($("option-mistake"), isSample ? SAMPLE : mistakeIn(mistyped()) || (aboutOption ? message : ""));
   $("use-implied").hidden = !isSample;
-  const given = Boolean(schema || mistake);
+  const given = Boolean(schema);
   $("example-schema").hidden = given;
   $("clear-schema").hidden = !given;
   $("former-schema").hidden = !chat.formerSchemas?.length;
@@ -48,7 +48,7 @@ export function readOptions() {
     // Chosen here and not by the server, so that the same request can be made again.
     seed: number(form.seed) ?? Math.floor(Math.random() * 2 ** 31),
     reasoning_effort: form.reasoning_effort.value || undefined,
-    schema: parseSchema(form.schema.value).schema,
+    schema: form.schema.value.trim() || undefined,
   };
 }
 
@@ -65,6 +65,7 @@ export function remedyForSample({ options }) {
 
 function useImplied() {
   setSchema(impliedSchema(form.schema.value) ?? form.schema.value);
+  form.schema.setSelectionRange(0, 0); // so that it is read from its start
   showField(form.schema);
 }
 
@@ -78,13 +79,12 @@ function setOption(name, text) {
 const mistyped = () => fields.find((field) => !field.validity.valid);
 const mistakeIn = (field) => field && `${field.labels[0].firstChild.data.trim()}: ${field.validationMessage}`;
 
-function parseSchema(text) {
-  if (!text.trim()) return {};
+function mistakeInSchema(text) {
   try {
-    const schema = JSON.parse(text.trim());
-    return text.trim().startsWith("{") ? { schema } : { mistake: "A schema is a JSON object, in { and }." };
+    JSON.parse(text);
+    return text.startsWith("{") ? "" : "A schema is a JSON object, in { and }.";
   } catch (error) {
-    return { mistake: `This is not JSON. ${error.message}` };
+    return `This is not JSON. ${error.message}`;
   }
 }
 

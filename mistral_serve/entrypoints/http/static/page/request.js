@@ -14,19 +14,22 @@ export function sourcesOf(chat, turn) {
   return sources;
 }
 
-export async function requestFor(chat, turn) {
+/** As JSON. The schema goes as it was typed, since JSON.parse would move fields such as "2024" to the front. */
+export async function requestFor(chat, turn, more = {}) {
   const { system, schema, ...options } = turn.options;
-  const request = { ...options, messages: await Promise.all(sourcesOf(chat, turn).map(toMessage)) };
+  const messages = await Promise.all(sourcesOf(chat, turn).map(toMessage));
+  const request = JSON.stringify({ ...options, ...more, messages });
   if (!schema) return request;
-  const response_format = { type: "json_schema", json_schema: { name: "answer", schema } };
-  return { ...request, response_format, confidence: true };
+  const typed = typeof schema === "string" ? schema : JSON.stringify(schema);
+  const format = `{"type":"json_schema","json_schema":{"name":"answer","schema":${typed}}}`;
+  return `${request.slice(0, -1)},"confidence":true,"response_format":${format}}`;
 }
 
 // The body is a quoted here-document: the shell expands nothing in it, and a file is too long for an argument.
 export async function curlFor(chat, turn) {
   const authorization = key ? '  -H "Authorization: Bearer $MISTRAL_SERVE_API_KEY" \\\n' : "";
   const url = CHAT_URL.href.replaceAll("'", "%27");
-  const body = JSON.stringify(await requestFor(chat, turn));
+  const body = await requestFor(chat, turn);
   const headers = `${authorization}  -H 'Content-Type: application/json'`;
   return `curl '${url}' \\\n${headers} --data-binary @- <<'JSON'\n${body}\nJSON\n`;
 }

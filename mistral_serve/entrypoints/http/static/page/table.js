@@ -1,16 +1,20 @@
 // An answer that was held to a JSON Schema, as a table with the model's confidence in each value.
 
-import { element } from "./dom.js";
+import { $, element } from "./dom.js";
 import { codeBlock, drawAsWritten, scrolling } from "./markdown.js";
 import { readRecord } from "./record.js";
 
 const DOUBTFUL_BELOW = 0.9; // as in a batch job's workbook
 const LEGEND = "Each percentage is how sure the model was. Check a value that has a question mark.";
+const widths = new WeakMap(); // a view -> the width that its table was made for
 
 export function drawRecord(view, { text, end, confidence }) {
-  if (view.querySelector("table")) return;
+  const width = $("scroller").offsetWidth;
+  if (view.querySelector("table") && widths.get(view) === width) return;
   const record = end === "stop" && readRecord(text, confidence ?? {});
   if (!record) return drawAsWritten(view, text);
+  widths.set(view, width);
+  const open = view.querySelector("details")?.open;
   const whole = (stacked) => (record.parts ? tableOf(record, stacked) : table([row([cellOf(record)])]));
   const box = scrolling(whole(false));
   view.replaceChildren(box);
@@ -19,7 +23,7 @@ export function drawRecord(view, { text, end, confidence }) {
     box.replaceChildren(whole(true));
   }
   if (view.querySelector("small")) view.append(element("p", { className: "hint" }, LEGEND));
-  view.append(element("details", {}, element("summary", {}, "JSON"), codeBlock(text.trim())));
+  view.append(element("details", { open }, element("summary", {}, "JSON"), codeBlock(text.trim())));
 }
 
 const table = (rows) => element("table", {}, element("tbody", {}, ...rows));

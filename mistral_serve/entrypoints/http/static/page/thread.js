@@ -70,3 +70,4 @@ scroller.onclick = ({ target }) => {
 const sizes = new ResizeObserver(follow);
 sizes.observe(scroller);
 sizes.observe($("thread"));
+new ResizeObserver(drawThread).observe(scroller, { box: "border-box" }); // a table is fitted to the width
