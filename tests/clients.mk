@@ -2,6 +2,8 @@
 # of their own. It sees the main one behind its own packages, which saves a second torch (guidellm demands one).
 CLIENT_PACKAGES := guidellm langchain-openai litellm 'lm-eval[api]' mistralai openai-agents 'pydantic-ai-slim[openai]' \
 	schemathesis
+# For the page's tests in Firefox. Later releases send a command that Debian's firefox-esr 153 does not know.
+CLIENT_PACKAGES += 'playwright<1.65'
 CLIENTS := $(ENVS)/clients/installed-$(shell cksum < tests/clients.mk | cut -d' ' -f1)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export CLIENTS_BIN := $(ENVS)/clients/bin
