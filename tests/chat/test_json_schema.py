@@ -188,6 +188,20 @@ def test_what_a_parser_would_reject_cannot_be_written(codecs, grammars, schema, 
         ({"total": NUMBER}, "`total` is no keyword"),
         (record(address={"street": "string", "city": "string"}), "`street` is no keyword"),
         ({"type": "object", "total": NUMBER}, "put fields in `properties`"),
+        ({"type": "object", "total": "number"}, "`total` looks like a field"),
+        ({"type": "object", "tags": ["string"]}, "`tags` looks like a field"),
+        (several({"name": "string", "description": "string"}), "`name` looks like a field"),
+        (several({"type": "string", "amount": "number"}), "`amount` looks like a field"),
+        (several({"title": text(), "price": NUMBER}), "`price` looks like a field"),
+        (several({"title": text(), "description": text()}), "`title` looks like a field"),
+        (several({"title": "string", "description": "string"}), "`title` looks like a field"),
+        (record(customer=text()) | {"required": ["custmer"]}, "`custmer`, which is not in `properties`; did you mean"),
+        (record(due_date=text()) | {"required": ["dueDate"]}, "did you mean `due_date`"),
+        ({"type": "object", "propertys": {"a": BOOLEAN}}, "did you mean `properties`"),
+        ({"type": "object", "properites": {"a": BOOLEAN}}, "did you mean `properties`"),
+        (record(a={"Type": "string"}), "did you mean `type`"),
+        (record(a=text(nulable=True)), "did you mean `nullable`"),
+        ({"anyOf": [{"not": NULL}, BOOLEAN]}, "not"),
         ({"type": "object", "properties": {"a": BOOLEAN}, "requierd": ["a"]}, "did you mean `required`"),
         (record(a={"type": "string", "max_length": 3}), "did you mean `maxLength`"),
         (record(a={"tpye": "string"}), "did you mean `type`"),
@@ -257,6 +271,9 @@ def test_a_refusal_names_the_field_among_sound_ones(miniature_llm, fault, by_ref
         {"x-order": 1, "$comment": "a", "nullable": False, "example": 1, "deprecated": True},
         {"markdownDescription": "a", "errorMessage": {"type": "a"}, "enumNames": ["A"], "propertyOrdering": ["a"]},
         {"unit": "kg", "dtype": "int8", "tsType": "A", "formatMinimum": "1", "ui:widget": "a", "maxDigits": 5},
+        {"note": "a", "constraints": ["a"], "multiple": True, "requiredIf": {"b": 1}},
+        {"bsonType": "bool", "x-kind": "string", "example": "string", "title": "string", "discriminator": text()},
+        {"definitions": {"A": BOOLEAN}, "components": {"schemas": {"A": BOOLEAN}}},
     ],
 )
 def test_extension_keywords_and_the_empty_schema_pass(codecs, grammars, extras):
@@ -264,6 +281,18 @@ def test_extension_keywords_and_the_empty_schema_pass(codecs, grammars, extras):
 
     assert accepts(codecs["miniature"], grammars, request(json_schema=schema), '{"a": true, "b": [], "c": 1}')
     assert accepts(codecs["miniature"], grammars, request(json_schema={}), "1")
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply"),
+    [
+        ({"type": "array", "items": {"$ref": "#/Line"}, "Line": BOOLEAN}, "[true]"),
+        (record(item=BOOLEAN) | {"required": ["item", "items"]}, '{"item": true, "items": 1}'),
+        ({"allOf": [record(user=NULL), {"properties": {"users": NULL}, "required": ["user"]}]}, '{"user": null}'),
+    ],
+)
+def test_what_only_resembles_a_mistake_passes(codecs, grammars, schema, reply):
+    assert accepts(codecs["miniature"], grammars, request(json_schema=schema), reply)
 
 
 def writable(codec, grammars, schema, reply):

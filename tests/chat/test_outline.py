@@ -42,6 +42,11 @@ X, Y = record(x={"type": "number"}), record(y={"type": "string", "format": "date
         ),
         ({"$ref": "#/components/schemas/A", "components": {"schemas": {"A": X}}}, "A\nwhere A is {x: number}"),
         (record(next={"$ref": "#"}, optional=["next"]), "{next?: Answer}\nwhere Answer is the whole answer"),
+        (X | {"nullable": True}, "{x: number} | null"),
+        ({"type": "string", "enum": ["a"], "nullable": True}, '"a" | null'),
+        ({"$ref": "#/$defs/A", "nullable": True, "$defs": {"A": X}}, "A | null\nwhere A is {x: number}"),
+        ({"type": "string", "nullable": False}, "string"),
+        ({"anyOf": [{"not": {}}, X]}, "{x: number}"),
         ({"type": "integer", "title": "Stars out of five"}, 'integer (title: "Stars out of five")'),
     ],
 )

@@ -1,12 +1,12 @@
 """A caller's JSON Schema, made ready for llguidance or refused with the names of the field and the keyword."""
 
 import time
-from copy import deepcopy
 
+from mistral_serve.chat.grammar.dialects import standardized
 from mistral_serve.chat.grammar.keywords import compile_fault, is_enforceable_alone, is_to_blame, narrow, unseen_fault
 from mistral_serve.chat.grammar.mistakes import find_mistake
 from mistral_serve.chat.grammar.patterns import is_for_decimals
-from mistral_serve.chat.grammar.walk import Schema, in_field, list_in, named_in, subschemas
+from mistral_serve.chat.grammar.walk import Schema, in_field, list_in, named_in, subschemas, types_in
 from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.schemas.json_text import parse_json, write_json
 
@@ -21,7 +21,11 @@ def check_schema(schema: Schema, field: Where, max_depth: int) -> None:
 def enforceable(schema: Schema, field: Where) -> Schema:
     if mistake := find_mistake(schema):
         raise InvalidRequest(field, mistake)
-    root = deepcopy(schema)
+    return narrowed(standardized(schema), field)
+
+
+def narrowed(root: Schema, field: Where) -> Schema:
+    """`root` is used up."""
     root.pop("$schema", None)  # llguidance would look the dialect up
     if cause := _narrow_all(root):
         raise InvalidRequest(field, f"cannot be enforced: {cause}")
@@ -59,7 +63,7 @@ def _narrow_all(root: Schema) -> str | None:
 def _leave_out_decimal_string(node: Schema) -> None:
     """Libraries write a decimal as a number, or a string whose pattern may be past enforcing. No value is lost."""
     branches = list_in(node, "anyOf")
-    if any(isinstance(branch, dict) and branch.get("type") == "number" for branch in branches):
+    if any(isinstance(branch, dict) and "number" in types_in(branch) for branch in branches):
         for index, branch in enumerate(branches):
             is_decimal = isinstance(branch, dict) and is_for_decimals(str(branch.get("pattern")))
             if is_decimal and not is_enforceable_alone(branch):

@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from mistral_serve.chat.grammar.json_schema import enforceable
+from mistral_serve.chat.grammar.dialects import standardized
+from mistral_serve.chat.grammar.json_schema import narrowed
 from mistral_serve.chat.grammar.keywords import is_enforceable_alone
 from mistral_serve.chat.grammar.walk import (
     HOLD_NAMED_SCHEMAS,
@@ -19,15 +20,14 @@ from mistral_serve.errors import InvalidRequest
 
 
 def enforceable_part(schema: Schema) -> Schema:
-    """Its every `$ref` leads to an entry of its own `$defs`. `schema` is used up."""
-    outline = _outline(schema)
-    root = _with_flat_definitions(schema)
+    """Its every `$ref` leads to an entry of its own `$defs`."""
+    root = _with_flat_definitions(standardized(schema))
     for node in list(subschemas(root, root)):
         _loosen(node)
     with suppress(InvalidRequest):  # its nodes may contradict each other, or be too many
-        return enforceable(root, "tools")
+        return narrowed(root, "tools")
     with suppress(InvalidRequest):
-        return enforceable(outline, "tools")
+        return narrowed(_outline(schema), "tools")
     return {"type": "object"}
 
 
@@ -41,13 +41,10 @@ def _outline(schema: Schema) -> Schema:
 def _with_flat_definitions(schema: Schema) -> Schema:
     nodes = list(subschemas(schema, schema))
     targets = {id(node): referenced_by(node, schema) for node in nodes if "$ref" in node}
-    for node in nodes:
-        if "anyOf" in node:  # zod writes {"not": {}} for a value that is left out, and without `not` it takes anything
-            node["anyOf"] = [branch for branch in list_in(node, "anyOf") if branch != {"not": {}}] or [{}]
     names: dict[int, str] = {}
     definitions = {}
     for node in nodes:
-        for key in node.keys() - KEYWORDS - {"nullable"}:
+        for key in node.keys() - KEYWORDS:
             del node[key]
         target = targets.get(id(node))
         if isinstance(target, dict) and not _is_a_circle(node, targets):
@@ -73,9 +70,6 @@ def _loosen(node: Schema) -> None:
         for name, value in named_in(node, key).items():
             if not isinstance(value, dict | bool):  # such as "string" for {"type": "string"}
                 node[key][name] = {}
-    if node.pop("nullable", None) is True and isinstance(node.get("type"), str):  # OpenAPI's
-        node["type"] = [node["type"], "null"]
-        list_in(node, "enum").append(None)
     if is_enforceable_alone(node):
         return
 

@@ -1,8 +1,9 @@
 """What people give in place of the schema that they mean. The standard would ignore it, and allow any answer."""
 
-from difflib import get_close_matches
+from typing import Any
 
-from mistral_serve.chat.grammar.walk import HOLD_DEFINITIONS, KEYWORDS, Schema, in_field, named_in, subschemas
+from mistral_serve.chat.grammar.walk import KEYWORDS, Schema, in_field, list_in, named_in, subschemas, types_in
+from mistral_serve.schemas.slips import letters, names_by_slip, slips
 
 _UNENFORCED = {
     "contains", "dependencies", "dependentRequired", "dependentSchemas", "else", "if", "maxContains", "minContains",
@@ -10,42 +11,57 @@ _UNENFORCED = {
 }  # fmt: skip
 _NOTES = {
     "contentEncoding", "contentMediaType", "contentSchema", "default", "deprecated", "description", "discriminator",
-    "example", "examples", "nullable", "readOnly", "title", "writeOnly", *HOLD_DEFINITIONS,
+    "example", "examples", "definitions", "readOnly", "title", "writeOnly",
 }  # fmt: skip
-_RULES = {*KEYWORDS, *_UNENFORCED, "$ref"}
-_BY_LOWER_CASE = {keyword.lower(): keyword for keyword in _RULES}
+_RULES = {*KEYWORDS, *_UNENFORCED, "$ref", "nullable"}
+_BY_SLIP = names_by_slip(*sorted(_RULES))
+_TYPES = {"array", "bool", "boolean", "float", "int", "integer", "number", "object", "str", "string"}
 _SHAPES = {"$ref", "allOf", "anyOf", "const", "enum", "oneOf", "properties", "type"}
 _EXAMPLE = '{"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}'
+_WAY_OUT = f"in place of a sample record, put fields in `properties`, as in {_EXAMPLE}"
 
 
 def find_mistake(root: Schema) -> str | None:
     if named_in(root, "schema") and root.keys() <= {"description", "name", "schema", "strict"}:
         return "it is OpenAI's wrapper, which would allow any answer; give what its `schema` holds"
-    for node in subschemas(root, root):
-        if mistake := _mistake_in(node, root):
+    nodes = {id(node): node for node in subschemas(root, root)}
+    declared = {name for node in nodes.values() for name in named_in(node, "properties")}  # objects may be merged
+    for node in nodes.values():
+        if mistake := _mistake_in(node, root, nodes) or _misspelt_in_required(node, declared):
             return in_field(mistake, node, root)
     return None
 
 
-def _mistake_in(node: Schema, root: Schema) -> str | None:
+def _mistake_in(node: Schema, root: Schema, nodes: dict[int, Schema]) -> str | None:
     """Any other unknown keyword passes, as someone's extension."""
     unknown = [key for key in node if key not in _RULES and key not in _NOTES and not key.startswith(("x-", "$"))]
-    if unknown and node.keys().isdisjoint(_SHAPES if node is root else _RULES | _NOTES):
-        meant = _meant(unknown[0])
-        guess = f"did you mean `{meant}`?" if meant else f"in place of a sample record, give such as {_EXAMPLE}"
-        return f"`{unknown[0]:.60}` is no keyword of JSON Schema, so any answer would fit; {guess}"
-    for key in unknown[:20]:  # matching is slow, and a schema with more is no slip of the fingers
-        if (meant := _meant(key)) and meant not in node:
+    for key in unknown:
+        if (meant := _BY_SLIP.get(letters(key))) and meant not in node:
             return f"`{key:.60}` is no keyword of JSON Schema, and would be ignored; did you mean `{meant}`?"
-        if node.get("type") == "object" and "properties" not in node and "type" in named_in(node, key):
-            return f"`{key:.60}` is no keyword of JSON Schema, and would be ignored; put fields in `properties`"
+    if unknown and node.keys().isdisjoint(_SHAPES if node is root else _RULES | _NOTES | {"$defs"}):
+        return f"`{unknown[0]:.60}` is no keyword of JSON Schema, so any answer would fit; {_WAY_OUT}"
+    # An extension such as `bsonType` names a type too, and a `$ref` may lead to any key.
+    fields = [key for key in unknown if not key.lower().endswith("type") and id(node[key]) not in nodes]
+    fields += [key for key in ("title", "description") if named_in(node, key) or node.keys().isdisjoint(_RULES)]
+    for key in fields if "properties" not in node else ():
+        if _is_a_type(node.get(key)):
+            return f"`{key:.60}` looks like a field, and would be ignored; {_WAY_OUT}"
     for name, value in [*named_in(node, "properties").items(), ("items", node.get("items"))]:
         if isinstance(value, str) or type(value) in (int, float):
             return f'`{name:.60}` has a value in place of a schema; give such as {{"type": "string"}}'
     return None
 
 
-def _meant(key: str) -> str | None:
-    typed = key[:40].lower().replace("_", "")
-    swapped = [name for name in _BY_LOWER_CASE if name[0] == typed[:1] and sorted(name) == sorted(typed)]
-    return next(map(_BY_LOWER_CASE.get, swapped or get_close_matches(typed, _BY_LOWER_CASE, 1, cutoff=0.82)), None)
+def _is_a_type(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_a_type, value))
+    return not _TYPES.isdisjoint(types_in(value) if isinstance(value, dict) else [value])
+
+
+def _misspelt_in_required(node: Schema, declared: set[str]) -> str | None:
+    required = set(map(str, list_in(node, "required")))
+    optional = {letters(name): name for name in named_in(node, "properties") if name not in required}
+    for name in sorted(required - declared) if optional else ():
+        if near := optional.keys() & slips(name[:40]):  # their cost grows with the square of its length
+            return f"`required` has `{name:.60}`, which is not in `properties`; did you mean `{optional[min(near)]}`?"
+    return None

@@ -8,7 +8,8 @@ import json
 from functools import partial
 from typing import Any
 
-from mistral_serve.chat.grammar.walk import HOLD_DEFINITIONS, Schema, list_in, named_in, referenced_by
+from mistral_serve.chat.grammar.dialects import standardized
+from mistral_serve.chat.grammar.walk import HOLD_DEFINITIONS, Schema, list_in, named_in, referenced_by, types_in
 
 _json = partial(json.dumps, ensure_ascii=False)
 _FORMS = {"date": "YYYY-MM-DD", "time": "hh:mm:ssZ", "date-time": "YYYY-MM-DDThh:mm:ssZ"}
@@ -16,6 +17,7 @@ _FORMS = {"date": "YYYY-MM-DD", "time": "hh:mm:ssZ", "date-time": "YYYY-MM-DDThh
 
 def instruction(schema: Schema, *, in_words: bool = False) -> str:
     """The schema need not be valid yet. `in_words` names its fields in a sentence, with no braces around them."""
+    schema = standardized(schema)
     outline = _Outline(schema)
     root = {key: value for key, value in schema.items() if key not in (*HOLD_DEFINITIONS, "$schema", "components")}
     if " " not in str(root.get("title", "")):  # the name of a class
@@ -65,17 +67,18 @@ class _Outline:
 
     def _take_choices(self, rest: Schema, name: str) -> list[list[str]]:
         """A value must fit one term of each list."""
-        kinds = list_in(rest, "type") or [rest.get("type") or ("object" if named_in(rest, "properties") else None)]
+        kinds = types_in(rest)
         rest.pop("type", None)
         if "const" in rest or list_in(rest, "enum"):
             choices = [[*map(_json, [rest.pop("const")] if "const" in rest else rest.pop("enum"))]]
         else:
-            choices = [[self._take_kind(str(kind), rest) for kind in kinds]] if kinds[0] else []
+            choices = [[self._take_kind(kind, rest) for kind in kinds]] if kinds else []
         if referenced_by(rest, self._root) is not None:
             choices.append([self._name(rest.pop("$ref"))])
         for keyword in ("allOf", "anyOf", "oneOf"):
-            if list_in(rest, keyword):
-                terms = [self.value(branch, name, tight=keyword == "allOf") for branch in rest.pop(keyword)]
+            if branches := [branch for branch in list_in(rest, keyword) if branch is not False]:
+                del rest[keyword]
+                terms = [self.value(branch, name, tight=keyword == "allOf") for branch in branches]
                 choices += [[term] for term in terms] if keyword == "allOf" else [terms]
         return choices
 

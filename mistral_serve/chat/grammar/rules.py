@@ -72,7 +72,7 @@ def reply_rules(request: ChatRequest, max_json_depth: int) -> ReplyRules:
 
 
 def _arguments_schema(tool: Tool, field: FieldPath) -> dict[str, Any]:
-    parameters = tool.parameters
+    parameters = {key: value for key, value in tool.parameters.items() if key != "nullable"}  # always an object
     kinds = parameters.get("type", "object")
     if tool.strict and "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise InvalidRequest(field, "its `type` must be object")

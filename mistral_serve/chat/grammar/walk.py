@@ -82,5 +82,11 @@ def named_in(node: Schema, key: str) -> dict[str, Any]:
     return node[key] if isinstance(node.get(key), dict) else {}
 
 
+def types_in(node: Schema) -> list[str]:
+    """Whoever lists `properties` and no type means an object."""
+    kinds = list_in(node, "type") or [node.get("type") or (named_in(node, "properties") and "object")]
+    return [str(kind) for kind in kinds if kind]
+
+
 def number_in(node: Schema, key: str) -> float:
     return node[key] if type(node.get(key)) in (int, float) else 0
