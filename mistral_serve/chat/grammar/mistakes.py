@@ -25,11 +25,10 @@ def find_mistake(root: Schema) -> str | None:
     if named_in(root, "schema") and root.keys() <= {"description", "name", "schema", "strict"}:
         return "it is OpenAI's wrapper, which would allow any answer; give what its `schema` holds"
     nodes = {id(node): node for node in subschemas(root, root)}
-    declared = {name for node in nodes.values() for name in named_in(node, "properties")}  # objects may be merged
     for node in nodes.values():
-        if mistake := _mistake_in(node, root, nodes) or _misspelt_in_required(node, declared):
+        if mistake := _mistake_in(node, root, nodes):
             return in_field(mistake, node, root)
-    return None
+    return _misspelt_in_required([*nodes.values()], root)
 
 
 def _mistake_in(node: Schema, root: Schema, nodes: dict[int, Schema]) -> str | None:
@@ -58,10 +57,11 @@ def _is_a_type(value: Any) -> bool:
     return not _TYPES.isdisjoint(types_in(value) if isinstance(value, dict) else [value])
 
 
-def _misspelt_in_required(node: Schema, declared: set[str]) -> str | None:
-    required = set(map(str, list_in(node, "required")))
-    optional = {letters(name): name for name in named_in(node, "properties") if name not in required}
-    for name in sorted(required - declared) if optional else ():
-        if near := optional.keys() & slips(name[:40]):  # their cost grows with the square of its length
-            return f"`required` has `{name:.60}`, which is not in `properties`; did you mean `{optional[min(near)]}`?"
+def _misspelt_in_required(nodes: list[Schema], root: Schema) -> str | None:
+    declared = {name for node in nodes for name in named_in(node, "properties")}  # anywhere, as objects may be merged
+    undeclared = [(node, name) for node in nodes for name in list_in(node, "required") if str(name) not in declared]
+    for node, name in undeclared[:20]:  # listing slips is slow, and a schema with more is no slip of the fingers
+        near = set(slips(str(name)[:40])) - {letters(str(key)) for key in node["required"] if key != name}
+        if meant := next((key for key in named_in(node, "properties") if letters(key) in near), None):
+            return in_field(f"`required` has `{name!s:.60}`, which is no property; did you mean `{meant}`?", node, root)
     return None
