@@ -1,6 +1,8 @@
-"""What a grammar costs: tokens/s with and without one, on the same prompts and for the same number of tokens.
+"""What a grammar costs: tokens/s with and without one, for the same questions and the same number of tokens.
 
 python -m benchmarks.constrained
+
+A schema also adds its outline to the prompt. One contender reads that with no grammar, to tell the two costs apart.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import torch
 
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import LLM, Settings
+from mistral_serve.chat.grammar.outline import instruction
 from testbed import models
 
 FIELDS = {
@@ -26,11 +29,17 @@ CITIES = {
     "items": {"type": "object", "properties": FIELDS, "required": list(FIELDS)},
     "minItems": 1000,
 }
-CONTENDERS: dict[str, dict[str, Any]] = {"unconstrained": {"ignore_eos": True}, "JSON Schema": {"json_schema": CITIES}}
+# The messages before the question, and the options.
+CONTENDERS: dict[str, tuple[list[Any], dict[str, Any]]] = {
+    "unconstrained": ([], {"ignore_eos": True}),
+    "the outline alone": ([{"role": "system", "content": instruction(CITIES)}], {"ignore_eos": True}),
+    "JSON Schema": ([], {"json_schema": CITIES}),
+}
 
 
-def tokens_per_second(llm: LLM, callers: int, tokens: int, options: dict[str, Any]) -> float:
-    prompts = [[{"role": "user", "content": f"List {index + 20} cities as JSON."}] for index in range(callers)]
+def tokens_per_second(llm: LLM, callers: int, tokens: int, contender: str) -> float:
+    before, options = CONTENDERS[contender]
+    prompts = [[*before, {"role": "user", "content": f"List {index + 20} cities as JSON."}] for index in range(callers)]
     start = time.perf_counter()
     streams = [llm.stream(prompt, max_tokens=tokens, temperature=0, **options) for prompt in prompts]
     made = sum(len(stream.result().token_ids) for stream in streams)
@@ -51,10 +60,10 @@ def main() -> None:
     settings = Settings(model=args.model or str(models.transplant()), prefix_cache=False, prompt_lookup=False)
     speeds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     with LLM(settings) as llm:
-        tokens_per_second(llm, args.callers, 2, CONTENDERS["unconstrained"])  # warms up the model, not the grammar
+        tokens_per_second(llm, args.callers, 2, "unconstrained")  # warms up the model, not the grammar
         for _ in range(args.rounds):
-            for name, options in CONTENDERS.items():
-                speeds[name].append(tokens_per_second(llm, args.callers, args.tokens, options))
+            for name in CONTENDERS:
+                speeds[name].append(tokens_per_second(llm, args.callers, args.tokens, name))
 
     medians = {name: statistics.median(values) for name, values in speeds.items()}
     print(f"{hardware_name()}; {args.callers} callers, {args.tokens} tokens each, median of {args.rounds}\n")
