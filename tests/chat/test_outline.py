@@ -1,5 +1,6 @@
 """What the model is shown of a schema."""
 
+import json
 from typing import Literal
 
 import pytest
@@ -7,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
+from benchmarks.receipts import draw
 from mistral_serve.chat.grammar.outline import instruction
 from mistral_serve.chat.grammar.walk import KEYWORDS, subschemas
+from testbed.pictures import image_part
 from tests.chat.realistic import SCHEMAS, record
 
 
@@ -23,9 +26,20 @@ class Invoice(BaseModel):
 
 def test_a_pydantic_class():
     assert instruction(Invoice.model_json_schema()).splitlines()[1:] == [
-        '{paid_by?: "cash" | "card" | null (default: null), "the lines": Line[]}',
+        '{paid_by?: string (one of: "cash", "card") | null (default: null), "the lines": Line[]}',
         r'where Line is {unit_price: number (description: "Before \"tax\".", minimum: 0)}',
     ]
+
+
+@pytest.mark.parametrize("choices", [["cash", "card"], ["card", "cash"]])
+def test_the_order_of_an_enum_does_not_choose_the_answer(demo_llm, choices):
+    receipt = draw([("Harbour Cafe", ""), ("Soup", "6.25"), ("TOTAL", "6.25"), (f"Paid by {choices[1]}", "")], 255)
+    question = {"type": "text", "text": "Read this receipt. Give the shop, the total and how it was paid, as JSON."}
+    schema = record(shop={"type": "string", "maxLength": 40}, total={"type": "number"}, paid_by={"enum": choices})
+    reply = demo_llm.chat(
+        [{"role": "user", "content": [image_part(receipt), question]}], json_schema=schema, temperature=0
+    )
+    assert json.loads(reply.text)["paid_by"] == choices[1]
 
 
 X, Y = record(x={"type": "number"}), record(y={"type": "string", "format": "date"})

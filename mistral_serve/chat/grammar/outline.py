@@ -1,4 +1,4 @@
-"""A JSON Schema as the model is shown it: `{total: number, paid_by?: "cash" | "card"}`.
+"""A JSON Schema as the model is shown it: `{total: number | null, items?: string[]}`.
 
 Shown the schema itself, a small model takes its keywords for values, and gets fewer fields right than with no schema.
 Whatever this notation has no place for follows its value in brackets, so that no rule or description is lost.
@@ -70,7 +70,7 @@ class _Outline:
         kinds = types_in(rest)
         rest.pop("type", None)
         if "const" in rest or list_in(rest, "enum"):
-            choices = [[*map(_json, [rest.pop("const")] if "const" in rest else rest.pop("enum"))]]
+            choices = [_terms([rest.pop("const")] if "const" in rest else rest.pop("enum"))]
         else:
             choices = [[self._take_kind(kind, rest) for kind in kinds]] if kinds else []
         if referenced_by(rest, self._root) is not None:
@@ -96,6 +96,13 @@ class _Outline:
             self._pointers[name] = pointer
             self.definitions.append((name, referenced_by({"$ref": pointer}, self._root)))
         return name
+
+
+def _terms(values: list[Any]) -> list[str]:
+    """Where `"cash" | "card"` follows a key, a small model copies the first, whatever the document says."""
+    strings = [_json(value) for value in values if isinstance(value, str)]
+    others = [_json(value) for value in values if not isinstance(value, str)]
+    return [f"string (one of: {', '.join(strings)})", *others] if strings[1:] else [*strings, *others]
 
 
 def _notes(rest: Schema) -> str:
