@@ -34,10 +34,11 @@ test-slow: $(DEV)  ## Soaks, other people's clients and other long runs.
 benchmark: $(DEV)  ## Ours beside transformers, on the CPU.
 	$(BIN)/python -m benchmarks.throughput
 
-gpu-check:  ## The GPU tests and the benchmark at the real shapes, in the active environment. Installs nothing.
+gpu-check:  ## The GPU tests and the benchmarks at the real shapes, in the active environment. Installs nothing.
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check: torch sees no CUDA GPU")'
 	$(PYTHON) -m pytest tests/test_gpu.py
 	$(PYTHON) -m benchmarks.matmuls
+	$(PYTHON) -m benchmarks.callers
 	$(PYTHON) -m benchmarks.throughput --real-shapes
 
 $(BIN)/python:

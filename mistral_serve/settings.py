@@ -44,7 +44,7 @@ class Settings(BaseSettings):
     custom_kernels: bool = True
     """Use our own kernels, in Triton on a GPU and in C on a CPU. Without them, torch's and bitsandbytes' serve."""
     expand_weights: bool = True
-    """On a GPU, allow expanded copies of the 4-bit weights where they are the fastest way and memory is spare."""
+    """On a GPU where our matmul cannot run, allow expanded copies of the 4-bit weights if memory is spare."""
     cuda_graphs: bool = True
     """Replay decode steps from CUDA graphs."""
     prefix_cache: bool = True

@@ -24,11 +24,11 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the most rows that they are for. Beyond the last, several programs share a tile's rows.
+# Those that race, by the most rows that they are for. Beyond the last, several programs share a tile's rows.
 TILINGS = {
-    16: [Tiling(16, 128, 4, 4)],
-    32: [Tiling(32, 128, 4, 4)],
-    64: [Tiling(64, 128, 4, 3)],
+    16: [Tiling(16, 128, 4, 4), Tiling(16, 64, 4, 4)],
+    32: [Tiling(32, 128, 4, 4), Tiling(32, 64, 4, 4)],
+    64: [Tiling(64, 128, 4, 3), Tiling(64, 64, 4, 3)],
     128: [Tiling(128, 128, 8, 2)],
 }
 
