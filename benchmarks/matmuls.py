@@ -25,7 +25,7 @@ def shares(heat: Heat, rows: int, bandwidth: float) -> list[str]:
     candidates = {name: heat.ours(each.of_answers) for name, each in tilings.items()}
     seconds = heat.ranking(rows, candidates | heat.borrowed(with_copy=True))
     ours = next((name for name in seconds if name.startswith("triton")), "none ran")
-    least = heat.matrix_count * math.prod(heat.shape) * nf4.BYTES_PER_WEIGHT / bandwidth
+    least = heat.matrix_count * math.prod(heat.shape) * nf4.REPACKED_BYTES_PER_WEIGHT / bandwidth
     names = (ours, BITSANDBYTES, EXPANDED)
     return [*(f"{least / seconds[name]:.0%}" if name in seconds else "failed" for name in names), ours]
 

@@ -94,7 +94,7 @@ def report(results: dict[str, Result], callers: list[int]) -> None:
 def bandwidth_share(work: Workload, rate: float) -> str:
     """A step reads every weight once. Set one stream's rate beside the rate at which memory can be read at all."""
     config = work.config
-    step = config.layers * sum(map(math.prod, config.matrix_shapes.values())) * nf4.BYTES_PER_WEIGHT
+    step = config.layers * sum(map(math.prod, config.matrix_shapes.values())) * nf4.REPACKED_BYTES_PER_WEIGHT
     step += 2 * config.vocabulary_size * config.width
     torch.set_num_threads(1)
     limit = read_bandwidth(work.device)

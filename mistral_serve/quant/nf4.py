@@ -19,6 +19,7 @@ from mistral_serve.quant.base import Matrix, Quantizer, Tensors
 
 BLOCK = 64
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
+REPACKED_BYTES_PER_WEIGHT = 0.5 + 2 / BLOCK  # our kernels hold a scale in 16 bits
 # Quantiles of the normal distribution. A test holds them to bitsandbytes' own, bit for bit.
 VALUES = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,

@@ -17,18 +17,14 @@ from mistral_serve.quant.nf4 import Matrix4bit
 
 DTYPES = (torch.bfloat16, torch.float16)
 STEP = 2 * nf4.BLOCK
-WIDEST_TILE = (
-    256  # outputs. They are padded to a multiple of this, and the inputs to whole steps, so no load is masked.
-)
+WIDEST_TILE = 128  # outputs are padded to a multiple of this, and inputs to whole steps, so that no load is masked
 _BYTES_AT_ONCE = 1 << 24  # a lookup in torch takes four times as much for its indices
 
 
 @dataclass
 class Repacked(Matrix):
     codes: Tensor  # int16 [steps, outputs, 32]
-    scales: (
-        Tensor  # int32 [steps, outputs]: both blocks', in `dtype`. Those of weights in that type lose nothing by it.
-    )
+    scales: Tensor  # int32 [steps, outputs]: both blocks' in `dtype`, which is exact if the weights came in that
     shape: tuple[int, ...]
     dtype: torch.dtype
 
