@@ -28,12 +28,8 @@ class Multiplier:
 
     def alternatives(self, rows: int) -> dict[str, "Multiplier"]:
         """By name, one for each tiling that may serve so many rows."""
-        return {
-            f"triton {tiling.outputs} outputs {tiling.warps} warps {tiling.stages} stages": replace(
-                self, tilings=(tiling,)
-            )
-            for tiling in TILINGS[next(most for most in TILINGS if rows <= most)]
-        }
+        tilings = next(tilings for most, tilings in TILINGS.items() if rows <= most)
+        return {f"triton {tiling.outputs} outputs": replace(self, tilings=(tiling,)) for tiling in tilings}
 
     def of_answers(self, matrix: Repacked, x: Tensor) -> Tensor:
         return nf4_matmul.nf4_matmul(matrix, x, self._tiling(len(x)), self.splits, self.counters)

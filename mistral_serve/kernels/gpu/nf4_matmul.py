@@ -117,11 +117,8 @@ def _matmul(
 def _expand(
     codes, scales, weights, stride, inputs, Q0: tl.constexpr, Q1: tl.constexpr, Q2: tl.constexpr, Q3: tl.constexpr
 ):
-    step, output, column = (
-        tl.program_id(0),
-        tl.program_id(1) * 64 + tl.arange(0, 64)[:, None],
-        tl.arange(0, 32)[None, :],
-    )
+    step, column = tl.program_id(0), tl.arange(0, 32)[None, :]
+    output = tl.program_id(1) * 64 + tl.arange(0, 64)[:, None]
     words, scale = tl.load(codes + (step * stride + output) * 32 + column), tl.load(scales + step * stride + output)
     at = weights + output * inputs + step * 128 + column
     tl.store(at, _weights(words, scale, weights, Q0))

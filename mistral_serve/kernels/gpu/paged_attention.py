@@ -125,12 +125,8 @@ def _attend_prompt(
 ):  # fmt: skip
     """One head of one run of queries."""
     head, run = tl.program_id(0), runs + tl.program_id(1) * 4
-    chunk, first, start, end = (
-        tl.load(run),
-        tl.load(run + 1),
-        tl.load(run + 2).to(tl.int32),
-        tl.load(run + 3).to(tl.int32),
-    )
+    chunk, first = tl.load(run), tl.load(run + 1)
+    start, end = tl.load(run + 2).to(tl.int32), tl.load(run + 3).to(tl.int32)
     member, dims = tl.arange(0, RUN)[:, None], head * DIM + tl.arange(0, DIM)[None, :]
     real = start + member < end
     query = tl.load(queries + (first + member) * query_stride + dims, real, 0.0)
