@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mistral_common.tokens.tokenizers.image import ImageConfig, ImageEncoder, SpecialImageIDs
-from PIL import Image, ImageFile
+from PIL import Image, ImageDraw, ImageFile
 
 from mistral_serve import InvalidRequest, Settings
 from mistral_serve.documents.limits import Limits, Refused
@@ -107,6 +107,23 @@ def test_every_way_to_say_transparent_gives_white(kind):
     assert decode(HIDDEN_THEN_BLACK[kind]).tolist() == [[WHITE, [0, 0, 0]]]
 
 
+@pytest.mark.parametrize("format", ["PNG", "GIF", "TIFF"])
+@pytest.mark.parametrize("inks", [["white"], ["#eee"], ["white", "black"], ["white", "navy", "red"]])
+def test_light_letters_on_a_clear_ground_can_be_seen(inks, format):
+    logo = Image.new("RGBA", (60, 60), (255, 255, 255, 0))
+    for line, ink in enumerate(inks):
+        ImageDraw.Draw(logo).text((5, 5 + 15 * line), "OPEN", ink)
+    seen = decode(encoded(logo, format))
+    letters = np.asarray(logo)[..., 3] > 200
+    assert np.abs(seen[letters] - seen[0, 0]).max(axis=1).min() > 90
+
+
+def test_white_inside_a_dark_outline_stays_on_white():
+    badge = Image.new("RGBA", (20, 20))
+    ImageDraw.Draw(badge).rectangle((4, 4, 15, 15), "white", "black")
+    assert decode(encoded(badge))[0, 0].tolist() == WHITE
+
+
 def test_a_palette_with_partial_alpha():
     data = png(2, 1, 8, 3, [b"\0\1"], PLTE=bytes([0, 0, 0, *RED]), tRNS=b"\x80")
     assert decode(data).tolist() == [[[127] * 3, RED]]
@@ -148,6 +165,20 @@ def test_damaged_exif_does_not_lose_the_picture():
 )
 def test_deep_gray_is_scaled_and_not_clipped(values, format):
     assert decode(encoded(Image.fromarray(values), format))[0, :, 0].tolist() == [0, 64, 255]
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_adobe_deflate"])
+@pytest.mark.parametrize("values", [np.array([[0, 0x4040, 0xFFFF]], "<u2"), np.array([[0, 0.25, 1]], "float32")])
+def test_a_deep_tiff_in_which_zero_is_white_is_no_negative(values, compression):
+    black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    data = encoded(Image.fromarray(values), "TIFF", compression=compression).replace(black_is_zero, white_is_zero)
+    assert decode(data)[0, :, 0].tolist() == [255, 191, 0]
+
+
+def test_a_tiff_of_12_bits_is_not_dark():
+    packed = Image.frombytes("I;16", (2, 1), bytes.fromhex("404fff00"))
+    sixteen, twelve = (struct.pack("<HHIH", 258, 3, 1, bits) for bits in (16, 12))
+    assert decode(encoded(packed, "TIFF").replace(sixteen, twelve))[0, :, 0].tolist() == [64, 255]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "TIFF"])

@@ -211,6 +211,11 @@ def test_a_tiffs_preview_is_no_page():
     assert [middle(page) for page in read(data)] == [RED, BLUE]
 
 
-def test_a_standard_fax_is_stretched_to_its_papers_shape():
-    (page,) = read(encoded(Image.new("1", (1728, 1078), 1), "TIFF", compression="group3", dpi=(204, 98)))
-    assert (page.pixels.size, middle(page)) == ((1728, 2244), WHITE)
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("dpi", [(204, 98), (204, 391), (408, 391), (408, 98), (300, 600), (300, 300)])
+def test_a_fax_is_stretched_to_its_papers_shape(dpi, orientation):
+    paper = Image.new("1", (dpi[0], 2 * dpi[1]), 1)  # one inch by two
+    (page,) = read(encoded(paper, "TIFF", compression="group3", dpi=dpi, tiffinfo={274: orientation}))
+    width, height = page.pixels.size
+    assert height / width == pytest.approx(2 if orientation == 1 else 0.5, rel=0.05)
+    assert middle(page) == WHITE

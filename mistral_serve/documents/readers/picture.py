@@ -1,4 +1,4 @@
-"""From an image file to the picture that a person sees in it: upright, 8-bit RGB, on white."""
+"""From an image file to the picture that a person sees in it: upright, 8-bit RGB, on a ground that shows it."""
 
 import contextlib
 import io
@@ -13,6 +13,7 @@ import numpy as np
 from pi_heif import HeifImageFile
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 from mistral_serve.documents.document import Page, Pixels, Reader, Size
 from mistral_serve.documents.limits import Refused
@@ -68,7 +69,7 @@ class Picture(Reader):
         # Not Pillow's `verify`, which reads only a PNG's checksums and passes a JPEG that is cut off.
         with self._opened(number) as image:
             _load(image, (1, 1))
-            _on_white(_in_8_bits(image.crop((0, 0, 1, 1))))  # whether colours convert depends on their kind alone
+            _in_rgb(_in_8_bits(image.crop((0, 0, 1, 1))))  # whether colours convert depends on their kind alone
 
     @contextlib.contextmanager
     def _opened(self, number: int) -> Iterator[Any]:
@@ -110,7 +111,7 @@ class Picture(Reader):
 
 def _render(image: Image.Image, size: Size, orientation: int) -> Image.Image:
     _load(image, size)
-    image = _on_white(_in_8_bits(image)).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    image = _in_rgb(_in_8_bits(image)).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     image.info.clear()  # or a later step would apply its rotation or transparency again
     image.getexif()[ExifTags.Base.Orientation] = orientation  # the one that gave the page its size
     ImageOps.exif_transpose(image, in_place=True)
@@ -137,23 +138,26 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep gray. Pillow's own conversion clips it, which leaves a 16-bit scan blank."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values = np.asarray(image)
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16"):
-        gray = (values >> 8).astype(np.uint8)
+        gray = (values >> (tags.get(BITSPERSAMPLE, [16])[0] - 8)).astype(np.uint8)
     else:  # 32 bits have no customary white, so viewers stretch the values
         levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
         levels -= levels.min(initial=0)
         levels *= 255 / levels.max(initial=1)
         gray = levels.round(out=levels).astype(np.uint8)
+    if tags.get(PHOTOMETRIC_INTERPRETATION) == 0:  # white is zero, which Pillow heeds only up to 8 bits
+        np.invert(gray, out=gray)
     if "transparency" in image.info:
-        gray[values == image.info["transparency"]] = 255
+        alpha = np.where(values == image.info["transparency"], np.uint8(0), np.uint8(255))
+        return Image.fromarray(np.dstack([gray, alpha]))
     return Image.fromarray(gray)
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def _in_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
-        page = Image.new("RGB", image.size, "white")
+        page = Image.new("RGB", image.size, _ground_for(image))
         page.paste(image, mask=image)
         return page
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -162,3 +166,14 @@ def _on_white(image: Image.Image) -> Image.Image:
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _ground_for(image: Image.Image) -> str:
+    """White, unless light shapes border on the clear part, as the letters of a logo for a dark page do."""
+    sample = image.resize((min(image.width, 1024), min(image.height, 1024)), Image.Resampling.NEAREST)
+    gray, clear = np.asarray(sample.convert("L")), np.asarray(sample.getchannel("A")) < 32
+    around = np.pad(clear, 1)
+    outline = ~clear & (around[:-2, 1:-1] | around[2:, 1:-1] | around[1:-1, :-2] | around[1:-1, 2:])
+    if (gray[outline] > 224).sum() <= 0.02 * outline.sum():
+        return "white"
+    return "gray" if (gray[~clear] < 64).any() else "black"

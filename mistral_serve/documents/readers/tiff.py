@@ -46,8 +46,12 @@ class Tiff(Picture):
         return image
 
     def _layout(self, image: Any) -> tuple[Size, int]:
-        """Pillow turns a TIFF itself. Viewers stretch a standard fax, which has half as many lines to the inch."""
+        """Pillow turns a TIFF itself. Viewers stretch a fax, which may have half or twice as many lines to the inch."""
         across, down = (float(image.tag_v2.get(tag, 0)) for tag in (X_RESOLUTION, Y_RESOLUTION))
-        if 0 < down * 1.5 < across < down * 2.5 and image.tag_v2.get(ExifTags.Base.Orientation, 1) < 5:
+        if image.tag_v2.get(ExifTags.Base.Orientation, 1) in range(5, 9):
+            across, down = down, across
+        if 0 < down * 1.2 < across < down * 4.5:
             return (image.width, round(image.height * across / down)), 1
+        if 0 < across * 1.2 < down < across * 4.5:
+            return (round(image.width * down / across), image.height), 1
         return image.size, 1
