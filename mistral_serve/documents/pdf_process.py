@@ -51,7 +51,7 @@ class _Worker:
     def __init__(self) -> None:
         # In a session of its own, so that Ctrl-C and a signal to the server's group leave it to us.
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, [_PROGRAM, MEMORY, *sys.path])],
+            [sys.executable, "-c", _START, *map(str, [_PROGRAM, MEMORY, *sys.path, _PROGRAM.parents[2]])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,

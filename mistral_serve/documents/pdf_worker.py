@@ -1,10 +1,11 @@
-"""The program that reads PDFs, in a process of its own. Nothing else imports pdfium.
+"""The program that reads PDFs, in a process of its own. Only it and `pdf_page` import pdfium.
 
 It answers one job at a time, from stdin to stdout. A job and an answer are each a line of JSON, and then `bytes` bytes.
-It imports nothing of this package, so that it starts quickly.
+It imports nothing else of this package, so that it starts quickly.
 """
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -18,10 +19,10 @@ from typing import Any
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-Answer = tuple[Any, bytes]
+from mistral_serve.documents.pdf_page.drawing import draw, form_fields
+from mistral_serve.documents.pdf_page.text import page_text
 
-# pdfium marks a hyphen at the end of a line, and passes on whatever a font with no map to Unicode gives.
-_TIDY = {**dict.fromkeys({*range(32), 0xFFFF} - {ord("\n"), ord("\t")}), 0x02: "-", 0xFFFE: "-"}
+Answer = tuple[Any, bytes]
 
 
 class Unreadable(Exception):
@@ -55,6 +56,7 @@ def _answer(task: str, data: bytes, arguments: list[Any]) -> tuple[dict[str, Any
         with _opened(data) as document:
             if task == "count":
                 _check_count(document, data)
+                _check_for_portfolio(document)
             result, pixels = _TASKS[task](document, *arguments)
     except Unreadable as cause:
         return {"refusal": str(cause)}, b""
@@ -67,42 +69,19 @@ def _count(document: Any) -> Answer:
     return len(document), b""
 
 
-def _describe(document: Any, numbers: list[int], max_pixels: int) -> Answer:
-    """The width, the height and the text of each page, upright and as far as it is shown."""
-    described = []
-    for number in numbers:
-        with _page(document, number) as page:
-            size = page.get_size()
-            if not all(0 < side < math.inf for side in size) or _lost_its_content(document, page):
-                raise _damaged(number)
-            _check_pictures(page, number, max_pixels)
-            described.append((*size, _text(document, page, number).translate(_TIDY).strip()))
-    return described, b""
-
-
-def _text(document: Any, page: Any, number: int) -> str:
-    """With what was typed into a form or stamped on it, which flattening makes part of the page."""
-    if not raw.FPDFPage_GetAnnotCount(page):
-        return page.get_textpage().get_text_bounded()
-    # Flattening loses the size and the fonts that a page inherits, and text with them. A copy has them as its own.
-    with contextlib.closing(pdfium.PdfDocument.new()) as copy:
-        copy.import_pages(document, [number - 1])
-        with contextlib.closing(copy[0]) as flat:
-            raw.FPDFPage_Flatten(flat, raw.FLAT_NORMALDISPLAY)
-        with contextlib.closing(copy[0]) as flat:  # the change shows only once the page is loaded again
-            return flat.get_textpage().get_text_bounded()
+def _describe(document: Any, number: int, max_pixels: int) -> Answer:
+    """The page's width and height as it is shown, and its text."""
+    with _page(document, number) as page:
+        size = page.get_size()
+        if not all(0 < side < math.inf for side in size) or _lost_its_content(document, page):
+            raise _damaged(number)
+        _check_pictures(page, number, max_pixels)
+        return (*size, page_text(page, number - 1)), b""
 
 
 def _draw(document: Any, number: int, width: int, height: int) -> Answer:
-    """BGRX on white. Not by `page.render`, which takes a scale and may round to one pixel more."""
-    with _page(document, number) as page:
-        bitmap = pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
-        bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
-        placing = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT
-        raw.FPDF_RenderPageBitmap(*placing)
-        if document.formenv:
-            raw.FPDF_FFLDraw(document.formenv, *placing)
-        return None, bytes(bitmap.buffer)
+    with _page(document, number) as page, form_fields(page) as fields:
+        return None, draw(page, fields, width, height)
 
 
 _TASKS: dict[str, Any] = {"count": _count, "describe": _describe, "draw": _draw}
@@ -121,7 +100,6 @@ def _opened(data: bytes) -> Iterator[Any]:
     with contextlib.closing(document):
         if document.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its one page says "Please wait..."
             raise Unreadable("the PDF is a dynamic XFA form, which only Adobe's programs show; print it to a new PDF")
-        document.init_forms()
         yield document
 
 
@@ -144,6 +122,18 @@ def _check_count(document: Any, data: bytes) -> None:
     with contextlib.suppress(pdfium.PdfiumError), contextlib.closing(pdfium.PdfDocument(uncounted)) as whole:
         if len(whole) > len(document):
             raise Unreadable(f"the PDF is damaged: it has {len(whole):,} pages, and counts {len(document):,} of them")
+
+
+def _check_for_portfolio(document: Any) -> None:
+    """Its pages are only a cover. pdfium does not tell, but a copy that it saves has the catalog in plain text."""
+    if not document.count_attachments():
+        return
+    document.save(file := io.BytesIO())
+    copy = file.getvalue()
+    root = re.findall(rb"/Root (\d+) ", copy[copy.rfind(b"trailer") :])
+    catalogs = re.findall(rb"(?s)\n%b 0 obj(.*?)endobj" % root[0], copy) if root else []
+    if any(re.search(rb"/Collection\b", catalog) for catalog in catalogs):
+        raise Unreadable("the PDF is a portfolio, which shows only a cover; save the files in it, and send those")
 
 
 def _lost_its_content(document: Any, page: Any) -> bool:

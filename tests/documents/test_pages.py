@@ -4,6 +4,7 @@ import asyncio
 import gc
 import io
 import re
+import tarfile
 import tracemalloc
 
 import numpy as np
@@ -99,6 +100,17 @@ def test_what_was_typed_into_a_form_is_seen_and_read(appearance):
     assert np.asarray(page.pixels.decode())[402:442, 100:400].min() < 50
 
 
+def test_a_form_that_lost_its_list_of_fields_in_a_merge_looks_the_same():
+    def shown(state, catalog):
+        box = f"<< /Subtype /Widget /FT /Btn /T (paid) /V /{state} /AS /{state} /Rect [0 0 595 842] /F 4 {looks} >>"
+        return middle(read(pdf("", page="/Annots [4 0 R]", catalog=catalog, extra=[box, *drawn]), longest_side=64)[0])
+
+    looks = "/AP << /N << /Yes 5 0 R /Off 6 0 R >> >>"
+    drawn = [stream(filled(colour), "/Subtype /Form /BBox [0 0 595 842]") for colour in ("0 1 0", "1 0 0")]
+    for catalog in "/AcroForm << /Fields [4 0 R] >>", "/AcroForm << /Fields [] >>", "":
+        assert [shown("Yes", catalog), shown("Off", catalog)] == [GREEN, RED]
+
+
 def test_a_stamp_is_read():
     stamp = "<< /Subtype /Stamp /Rect [100 400 400 440] /AP << /N 5 0 R >> >>"
     look = stream(words("PAID", at="2 10"), "/Subtype /Form /BBox [0 0 300 40] /Resources << /Font << /F 3 0 R >> >>")
@@ -126,6 +138,13 @@ def test_a_password_is_named_and_a_pdf_that_only_forbids_copying_is_read():
 def test_a_form_that_only_adobe_shows_is_refused():
     form = "/NeedsRendering true /AcroForm << /Fields [] /XFA 4 0 R >>"
     assert "XFA" in refusal(text_pdf("Please wait...", catalog=form, extra=[stream("<xdp/>")]))
+
+
+def test_a_portfolio_is_refused_and_a_bill_with_an_attachment_is_read():
+    files = "/Names << /EmbeddedFiles << /Names [(a.pdf) << /F (a.pdf) /EF << /F 4 0 R >> >>] >> >>"
+    inner = [stream(text_pdf("Inside"))]
+    assert "portfolio" in refusal(text_pdf("Cover", catalog=f"{files} /Collection << /View /D >>", extra=inner))
+    assert read(text_pdf("Bill", catalog=files, extra=inner))[0].text == "Bill"
 
 
 def test_a_pdf_that_is_cut_off_anywhere_is_refused():
@@ -164,10 +183,25 @@ def test_a_page_of_endless_width_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), [(b"\xef\xbb\xbf", b""), (b"\r\nWarning: x\r\n", b"<html>3 ms</html>"), (b"", bytes(5000))]
+    ("before", "after"),
+    [
+        (b"\xef\xbb\xbf", b""),
+        (b"\r\nWarning: x\r\n", b"<html>3 ms</html>"),
+        (b"", bytes(5000)),
+        (b"\0\x08bill.pdf\x81\xfe".ljust(1024, b"\0"), b""),
+    ],
+    ids=["byte order mark", "messages", "padding", "a Mac's header"],
 )
 def test_a_servers_noise_around_a_pdf_does_no_harm(before, after):
     assert [middle(page) for page in read(before + THREE_PAGES["pdf"] + after)] == [RED, GREEN, BLUE]
+
+
+def test_an_archive_of_pdfs_does_not_pass_for_one_of_them():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        member = tarfile.TarInfo("bill.pdf")
+        member.size = len(THREE_PAGES["pdf"])
+        archive.addfile(member, io.BytesIO(THREE_PAGES["pdf"]))
+    assert "known format" in refusal(file.getvalue())
 
 
 def test_a_picture_that_mentions_pdf_stays_a_picture():

@@ -39,7 +39,7 @@ def test_a_file_that_fills_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(pdf_process, "MEMORY", 200 << 20)
     with ThreadPoolExecutor(1) as thread:  # a new one, whose process gets that limit
         with pytest.raises(Refused, match="more than 200 MiB"):
-            thread.submit(pdf_process.run_job, "describe", greedy_pdf(), [[1], 9999], 120).result()
+            thread.submit(pdf_process.run_job, "describe", greedy_pdf(), [1, 9999], 120).result()
         assert thread.submit(pdf_process.run_job, "count", RED_PAGE, [], 120).result() == (1, b"")
 
 

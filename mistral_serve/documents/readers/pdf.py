@@ -12,6 +12,8 @@ from PIL import Image
 from mistral_serve.documents.document import Page, Pixels, Reader, Size
 from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.pdf_process import TooSlow, run_job
+from mistral_serve.documents.readers.picture import Picture
+from mistral_serve.documents.readers.tiff import Tiff
 from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
 
 # An ordinary job takes a tenth of this. One that takes longer starts again in the slow lane, where only its like wait.
@@ -20,8 +22,10 @@ QUICK_SECONDS = 2.0
 _READERS = Workers("pdf-readers", {QUICK_SECONDS: 2, math.inf: 1})
 _PAINTER = Workers("pdf-painter", {math.inf: 1})  # for the page that is about to run, which waits behind no check
 
-# Viewers take a PDF with a line or two of a server's noise before it. A picture's first bytes are not all text.
-_START = re.compile(rb"(\xef\xbb\xbf)?[\t\r\n -~]{0,1000}%PDF-")
+# Viewers take a PDF with up to 1,024 bytes before it, such as a server's noise or a Mac's header.
+_START = re.compile(rb"(?s).{0,1024}%PDF-")
+# These may hold a PDF, and more: ZIP, RAR, 7z, gzip, old Office files, and tar.
+_ARCHIVE = re.compile(rb"(?s)PK\x03\x04|Rar!|7z\xbc\xaf|\x1f\x8b|\xd0\xcf\x11\xe0|.{257}ustar")
 # An object, or the rest of one. After the last end mark, it shows that more was meant to follow.
 _UNFINISHED = re.compile(rb"\A\s*\d+(\s+\d+)?(\s+ob?)?\s*\Z|\d\s+obj\b|endstream|endobj")
 
@@ -32,7 +36,8 @@ class Pdf(Reader):
 
     @staticmethod
     def recognizes(data: bytes) -> bool:
-        return bool(_START.match(data))
+        is_other = _ARCHIVE.match(data) or Picture.recognizes(data) or Tiff.recognizes(data)
+        return data.startswith(b"%PDF-") or bool(_START.match(data) and not is_other)
 
     async def count(self) -> int:
         if await TEXT_WORKERS.run(len(self.data), _is_cut_off, self.data):
@@ -40,9 +45,9 @@ class Pdf(Reader):
         return await self._read("count")
 
     async def pages(self, numbers: list[int]) -> list[Page]:
-        described = await self._read("describe", numbers, self.limits.settings.max_image_pixels)
         pages = []
-        for number, (width, height, text) in zip(numbers, described, strict=True):
+        for number in numbers:  # a job each, since a page is drawn to find its text
+            width, height, text = await self._read("describe", number, self.limits.settings.max_image_pixels)
             self.limits.add_bytes(len(text))
             scale = self.limits.longest_side / max(width, height)
             size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -80,7 +85,7 @@ class Pdf(Reader):
         try:
             return run_job(task, self.data, arguments, seconds)
         except TooSlow:
-            doing = f"draw page {arguments[0]} of" if task == "draw" else "open"
+            doing = "open" if task == "count" else f"draw page {arguments[0]} of"
             raise Refused(f"it takes more than {seconds:g} s to {doing} the PDF (document_seconds)") from None
 
 
