@@ -33,6 +33,9 @@ class Limits:
         if size > (limit := self.settings.max_image_bytes):
             raise Refused(f"the image is larger than the limit of {limit:,} bytes (max_image_bytes)")
 
+    def has_room(self, size: int) -> bool:
+        return self._bytes + size <= self.settings.max_total_image_bytes
+
     def add_bytes(self, size: int) -> None:
         self._bytes += size
         if self._bytes > (limit := self.settings.max_total_image_bytes):

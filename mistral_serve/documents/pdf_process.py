@@ -6,6 +6,7 @@ not do: a fork copies the engine's locks, and a spawn runs the caller's script a
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -36,12 +37,16 @@ class TooSlow(Exception):
     """The job's time ran out."""
 
 
-def run_job(task: str, data: bytes, arguments: Sequence[Any], seconds: float) -> tuple[Any, bytes]:
+def run_job(
+    task: str, data: bytes, arguments: Sequence[Any], seconds: float, cpu_seconds: float = math.inf
+) -> tuple[Any, bytes]:
     """The result and the pixels of one of `pdf_worker`'s tasks."""
     if getattr(_own, "worker", None) is None or not _own.worker.alive():
         _own.worker = _Worker()
     try:
-        return _own.worker.run({"task": task, "arguments": arguments, "seconds": seconds}, data)
+        return _own.worker.run(
+            {"task": task, "arguments": arguments, "seconds": seconds, "cpu_seconds": cpu_seconds}, data
+        )
     except BaseException:
         _own.worker.end()  # the next file gets a process that no bad one has touched
         raise
@@ -80,7 +85,7 @@ class _Worker:
 
     def _cause_of_death(self) -> Exception:
         status = self._process.wait()
-        if status == -signal.SIGALRM:
+        if -status in (signal.SIGALRM, signal.SIGPROF):
             return TooSlow()
         if status == 1:  # Python's, for an exception
             return EngineError("the program that reads PDFs failed; its error is in the log")

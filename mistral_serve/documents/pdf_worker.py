@@ -33,22 +33,28 @@ def serve(memory: int) -> None:
     for kind, limit in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, memory):
         with contextlib.suppress(ValueError):  # not every system has each limit
             resource.setrlimit(kind, (limit, limit))
-    # Left to its default, the alarm ends the process even in the middle of pdfium, and even if the parent has died.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    # Left to its default, an alarm ends the process even in the middle of pdfium, and even if the parent has died.
+    for alarm in signal.SIGALRM, signal.SIGPROF:
+        signal.signal(alarm, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [alarm])
     jobs, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
 
     while line := jobs.readline():
         job = json.loads(line)
         data = jobs.read(job["bytes"])
-        signal.setitimer(signal.ITIMER_REAL, min(job["seconds"], 1e6))  # it takes no infinity
+        _set_alarms(job["seconds"], job["cpu_seconds"])
         answer, pixels = _answer(job["task"], data, job["arguments"])
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        _set_alarms(0, 0)
         answers.write(json.dumps({**answer, "bytes": len(pixels)}).encode() + b"\n")
         answers.write(pixels)
         answers.flush()
         del data, pixels  # an idle process holds no file
+
+
+def _set_alarms(seconds: float, cpu_seconds: float) -> None:
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e6))  # it takes no infinity
+    signal.setitimer(signal.ITIMER_PROF, min(cpu_seconds, 1e6))
 
 
 def _answer(task: str, data: bytes, arguments: list[Any]) -> tuple[dict[str, Any], bytes]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -68,6 +69,21 @@ def test_a_slow_page_is_drawn_only_once_and_counts_against_the_requests_bytes(mo
     (page,) = read(data)
     monkeypatch.delattr(pdf_reader, "run_job")
     assert page.pixels.decode() == expected
+
+
+def test_a_fairly_slow_file_leaves_the_first_lane_and_is_kept_only_if_there_is_room(monkeypatch):
+    data, limits = pdf(*["0 0 m 595 842 l S " * 300] * 3), []
+
+    def run_job(task, data, arguments, seconds, cpu_seconds=math.inf):
+        limits.append((task, cpu_seconds))
+        return pdf_process.run_job(task, data, arguments, 120, cpu_seconds if task == "draw" else math.inf)
+
+    monkeypatch.setattr(pdf_reader, "run_job", run_job)
+    monkeypatch.setattr(pdf_reader, "BRIEF_CPU_SECONDS", 0.001)
+    kept = read(data)
+    pictures = [page.pixels.decode() for page in kept]
+    assert [limit for task, limit in limits if task == "draw"] == [0.001, math.inf, math.inf, math.inf]
+    assert [page.pixels.decode() for page in read(data, max_total_image_bytes=len(data) + 100)] == pictures
 
 
 def test_many_threads_each_get_their_own_pages():

@@ -3,9 +3,10 @@
 import math
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL import Image
 
@@ -16,10 +17,14 @@ from mistral_serve.documents.readers.picture import Picture
 from mistral_serve.documents.readers.tiff import Tiff
 from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
 
-# An ordinary job takes a tenth of this. One that takes longer starts again in the slow lane, where only its like wait.
+T = TypeVar("T")
+
+# A job that outlasts its lane starts again in the next, where only its like wait.
+BRIEF_CPU_SECONDS = 0.5  # an ordinary page takes a fifth of this
 QUICK_SECONDS = 2.0
 
-_READERS = Workers("pdf-readers", {QUICK_SECONDS: 2, math.inf: 1})
+_BRIEF, _QUICK, _SLOW = range(3)
+_READERS = Workers("pdf-readers", {_BRIEF: 2, _QUICK: 1, math.inf: 1})
 _PAINTER = Workers("pdf-painter", {math.inf: 1})  # for the page that is about to run, which waits behind no check
 
 # Viewers take a PDF with up to 1,024 bytes before it, such as a server's noise or a Mac's header.
@@ -33,6 +38,7 @@ _UNFINISHED = re.compile(rb"\A\s*\d+(\s+\d+)?(\s+ob?)?\s*\Z|\d\s+obj\b|endstream
 @dataclass(eq=False)
 class Pdf(Reader):
     _slow_pages: dict[int, bytes] = field(default_factory=dict)  # their pixels, compressed
+    _first_lane: int = _BRIEF  # a file that was slow once stays out of the others' way
 
     @staticmethod
     def recognizes(data: bytes) -> bool:
@@ -57,31 +63,39 @@ class Pdf(Reader):
 
     async def _check(self, number: int, size: Size) -> None:
         """Draw the page once. Only a slow one is kept, since drawing it again would hold up everyone's pictures."""
-        try:
-            await self._run_quickly("draw", number, *size)
-        except TooSlow:
-            packed = await _READERS.run(math.inf, lambda: zlib.compress(self._run("draw", number, *size)[1], 1))
+
+        def draw(lane: int) -> tuple[int, bytes]:
+            pixels = self._run(lane, "draw", number, *size)[1]
+            return lane, b"" if lane == _BRIEF else zlib.compress(pixels, 1)
+
+        lane, packed = await self._in_a_lane(draw)
+        if lane == _SLOW or (packed and self.limits.has_room(len(packed))):
             self.limits.add_bytes(len(packed))
             self._slow_pages[number] = packed
 
     def _decode(self, number: int, size: Size) -> Image.Image:
-        packed = self._slow_pages.get(number)
-        pixels = zlib.decompress(packed) if packed else _PAINTER.submit(0, self._run, "draw", number, *size).result()[1]
+        if packed := self._slow_pages.get(number):
+            pixels = zlib.decompress(packed)
+        else:
+            _, pixels = _PAINTER.submit(0, self._run, _SLOW, "draw", number, *size).result()
         return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
 
     async def _read(self, task: str, *arguments: Any) -> Any:
-        try:
-            result, _ = await self._run_quickly(task, *arguments)
-        except TooSlow:
-            result, _ = await _READERS.run(math.inf, self._run, task, *arguments)
-        return result
+        return await self._in_a_lane(lambda lane: self._run(lane, task, *arguments)[0])
 
-    async def _run_quickly(self, task: str, *arguments: Any) -> tuple[Any, bytes]:
-        seconds = min(QUICK_SECONDS, self.limits.settings.document_seconds)
-        return await _READERS.run(0, run_job, task, self.data, arguments, seconds)
+    async def _in_a_lane(self, job: Callable[[int], T]) -> T:
+        for lane in range(self._first_lane, _SLOW):
+            try:
+                return await _READERS.run(lane, job, lane)
+            except TooSlow:
+                self._first_lane = _QUICK
+        return await _READERS.run(_SLOW, job, _SLOW)
 
-    def _run(self, task: str, *arguments: Any) -> tuple[Any, bytes]:
+    def _run(self, lane: int, task: str, *arguments: Any) -> tuple[Any, bytes]:
         seconds = self.limits.settings.document_seconds
+        if lane != _SLOW:
+            cpu_seconds = BRIEF_CPU_SECONDS if lane == _BRIEF else math.inf
+            return run_job(task, self.data, arguments, min(QUICK_SECONDS, seconds), cpu_seconds)
         try:
             return run_job(task, self.data, arguments, seconds)
         except TooSlow:
