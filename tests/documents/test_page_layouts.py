@@ -6,6 +6,8 @@ import re
 
 import pytest
 from reportlab.lib.utils import simpleSplit
+from reportlab.pdfbase.cidfonts import UnicodeCIDFont
+from reportlab.pdfbase.pdfmetrics import registerFont
 from reportlab.pdfgen.canvas import Canvas
 from reportlab.platypus import Table
 
@@ -114,6 +116,20 @@ def test_prose_is_read_down_its_columns_and_the_table_under_it_across(seed):
     sheet.write([(50, 480, "Net"), (400, 480, "400.00"), (50, 460, "Tax"), (400, 460, "81.20")])
 
     assert sheet.lines() == ["Terms\tPage 1", *(line for _, _, line in places), "Net\t400.00", "Tax\t81.20"]
+
+
+@pytest.mark.parametrize("font", ["STSong-Light", "HeiseiMin-W3", "HYSMyeongJo-Medium"])
+@pytest.mark.parametrize("seed", range(3))
+def test_text_in_a_font_that_is_not_installed_is_read_unless_it_is_hidden(font, seed):
+    sheet = Sheet(seed)
+    registerFont(UnicodeCIDFont(font))
+    sheet.canvas.setFont(font, sheet.size)
+    sheet.write([(50, 700, "金 481.20 元"), (300, 700, "日本"), (50, 600, "大小")])
+    sheet.canvas.setFillColor("white")
+    sheet.canvas.rect(40, 590, 99, 30, stroke=0, fill=1)
+    sheet.write([(50, 500, "上下")])
+
+    assert sheet.lines() == ["金 481.20 元\t日本"]
 
 
 def test_an_address_is_not_mixed_with_the_dates_beside_it():

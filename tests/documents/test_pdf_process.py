@@ -72,7 +72,7 @@ def test_a_slow_page_is_drawn_only_once_and_counts_against_the_requests_bytes(mo
 
 
 def test_a_fairly_slow_file_leaves_the_first_lane_and_is_kept_only_if_there_is_room(monkeypatch):
-    data, limits = pdf(*["0 0 m 595 842 l S " * 300] * 3), []
+    data, limits = pdf(*["0 0 m 595 842 l S " * 60] * 3), []
 
     def run_job(task, data, arguments, seconds, cpu_seconds=math.inf):
         limits.append((task, cpu_seconds))

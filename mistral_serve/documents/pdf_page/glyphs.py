@@ -39,13 +39,12 @@ class Glyph:
 
 
 def read_glyphs(page: Any, objects: list[PageObject]) -> list[Glyph]:
-    """In the order of their objects. The page is not fit to be drawn afterwards."""
+    """In the order of their objects."""
     # pdfium drops a character that lies on its like, even on a hidden one. So each sheet is moved away from the others.
-    for each in objects:
-        if each.sheet:
-            raw.FPDFPageObj_Transform(each.handle, 1, 0, 0, 1, 0, each.sheet * _SHEET_DISTANCE)
+    _move_sheets(objects, _SHEET_DISTANCE)
     with contextlib.closing(page.get_textpage()) as text_page:
         glyphs = sorted(_glyphs(text_page.raw, objects), key=lambda glyph: glyph.drawn)
+    _move_sheets(objects, -_SHEET_DISTANCE)
     _mend_sizes(glyphs, objects)
     for glyph in glyphs:
         if len(glyph.text) > 4 + 6 * glyph.width / glyph.size:  # a file may claim that a dot stands for a sentence
@@ -53,6 +52,12 @@ def read_glyphs(page: Any, objects: list[PageObject]) -> list[Glyph]:
         if not glyph.text.isascii():  # pdfium gives an emoji in two halves
             glyph.text = glyph.text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return glyphs
+
+
+def _move_sheets(objects: list[PageObject], distance: float) -> None:
+    for each in objects:
+        if each.sheet:
+            raw.FPDFPageObj_Transform(each.handle, 1, 0, 0, 1, 0, each.sheet * distance)
 
 
 def _glyphs(text_page: Any, objects: list[PageObject]) -> Iterator[Glyph]:

@@ -12,6 +12,7 @@ from pypdfium2 import raw
 
 from mistral_serve.documents.pdf_page.drawing import draw
 from mistral_serve.documents.pdf_page.glyphs import Glyph, read_glyphs
+from mistral_serve.documents.pdf_page.missing_fonts import stand_in_for_a_missing_font
 from mistral_serve.documents.pdf_page.objects import Box, PageObject
 
 SIDE = 1540  # pixels of the page's longer side
@@ -21,21 +22,22 @@ SMALLEST = 1.5  # points
 
 
 def seen_glyphs(page: Any, fields: Any, objects: list[PageObject]) -> list[Glyph]:
-    """Of a page that is not rotated."""
+    """Of a page that is not rotated. It is not fit to be drawn afterwards."""
     texts = [each for each in objects if each.is_text]
     if not texts:
         return []
     view = _View(page, fields)
     _deal_to_sheets(texts, view)
+    glyphs = read_glyphs(page, objects)
+    for drawn, run in groupby(glyphs, lambda glyph: glyph.drawn):
+        stand_in_for_a_missing_font(objects[drawn], list(run))
     ground = view.showing(texts, sheet=None)
     painted = {each.sheet for each in texts if each.sheet < SHEETS and not _is_unpainted(each)}
     changes = {sheet: ImageChops.difference(ground, view.showing(texts, sheet)) for sheet in painted}
-    for each in texts:
-        raw.FPDFPageObj_SetIsActive(each.handle, True)
 
     pictures = [(drawn, each.box) for drawn, each in enumerate(objects) if not each.is_text]
     seen: list[Glyph] = []
-    for (drawn, _), group in groupby(read_glyphs(page, objects), lambda glyph: (glyph.drawn, glyph.word)):
+    for (drawn, _), group in groupby(glyphs, lambda glyph: (glyph.drawn, glyph.word)):
         word, change = list(group), changes.get(objects[drawn].sheet)
         if word[0].size < min(SMALLEST, 3 / view.scale):
             continue
