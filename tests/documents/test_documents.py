@@ -124,10 +124,10 @@ def test_a_pdfs_text_cannot_pose_as_control_tokens(miniature_llm):
     assert [posing.count(id_) for id_ in control_ids] == [plain.count(id_) for id_ in control_ids]
 
 
-def test_text_that_far_exceeds_the_context_is_refused_before_any_page_is_drawn(miniature_llm):
-    lines = "".join(documents.words(f"line {number} " * 20, 1, f"9 {number}") for number in range(800))
-    with pytest.raises(InvalidRequest, match="characters, of which at most"):
-        miniature_llm.chat(user(file_part(documents.pdf(lines)), "Hi"))
+def test_text_that_far_exceeds_the_context_is_refused_with_the_pages_text_counted(miniature_llm):
+    most = miniature_llm.context_length * miniature_llm.settings.max_chars_per_token
+    with pytest.raises(InvalidRequest, match=f"{most + 1:,} characters, of which at most"):
+        miniature_llm.chat(user(file_part(documents.text_pdf("Total")), "x" * (most - 4)))
 
 
 @pytest.mark.slow
