@@ -108,6 +108,33 @@ def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path, text):
     assert [row.cells["id"] for row in opened(tmp_path / "in.csv").rows()] == ["1", "2"]
 
 
+@pytest.mark.parametrize("name", ["in.csv"])
+@pytest.mark.parametrize(
+    ("lines", "prompt", "cause"),
+    [
+        ("id,prompt 1,Hi 2,Ho id,prompt,lang 3,Ha,en", None, "line 4, but a table begins above it, on line 1"),
+        ("prompt,lang Hi,en prompt,language,id Ha,en,3", None, "begins above it, on line 1"),
+        ("id,text 1,Hi id,text,note 3,Ha,new", "{note}", "begins above it, on line 1"),
+        ("1,Hi id,prompt 2,Ho", None, "begins above it, on line 1"),
+        ("Ann,Hi Bo,Ho name,prompt Cy,Ha", None, "begins above it, on line 1"),
+        ("id,prompt 1,Hi prompt,id Ho,2", None, "line 3 is a second header"),
+        ("id,prompt " + "1,Hi " * HEADER_WITHIN + "id,lang,prompt 2,en,", None, "line 52 is a second header"),
+    ],
+    ids=["wider", "renamed", "new column", "one row", "sorted", "reordered", "far down"],
+)
+def test_joined_tables_are_refused_and_no_row_passes_for_a_title(batch, tmp_path, name, lines, prompt, cause):
+    rows = [line.split(",") for line in lines.split()]
+    save(tmp_path / name, {"Sheet": rows} if name == "in.xlsx" else "\n".join(lines.split()))
+    with pytest.raises(InvalidRequest, match=cause):
+        batch(name, prompt=prompt)
+
+
+@pytest.mark.parametrize("torn", ['mpt": "Hi"}', 'Hi"}', '\0\0{"prompt": "Hi"}', '"Hi"', '["Hi"]'])
+def test_a_torn_first_line_is_a_failed_row(tmp_path, torn):
+    save(tmp_path / "in.jsonl", f"{torn}\n{JSONL}")
+    assert [row.error and row.error[:7] for row in opened(tmp_path / "in.jsonl").rows()] == ["line 1:", None, None]
+
+
 def test_a_wrapped_header_and_a_computed_number_are_read_as_the_sheet_shows_them(batch, answer, tmp_path):
     write_xlsx(tmp_path / "in.xlsx", Sheet=[["Net\namount"], [0.1 + 0.7]])
     batch("in.xlsx", prompt="{net amount}")

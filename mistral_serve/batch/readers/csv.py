@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from mistral_serve.batch.arguments import Job
-from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header
+from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header, require_one_table
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.readers.text import CODE_FENCE, TextTable
 from mistral_serve.errors import InvalidRequest
@@ -30,13 +30,16 @@ class CsvTable(TextTable):
         if not samples[","]:
             raise InvalidRequest("INPUT", f"{self.path} is empty")
         self._separator, header = find_header(samples, job.wanted_columns)
-        if header.line > samples[self._separator][0].line:
-            log.info("The header is on line %s; what is above it is left out.", header.line)
+        above = [record for record in samples[self._separator] if record.line < header.line]
         if len(header.cells) == 1:
             self._separator = NO_SEPARATOR  # nobody quotes the commas in a list of prompts
         elif all(name.startswith(" ") for name in header.cells[1:]):
             self._padded = True  # typed as `id, prompt`
-        self._header = next(self._records(self._separator, header.line))
+        records = self._records(self._separator, header.line)
+        self._header = next(records)
+        require_one_table(above, self._header, records, job.wanted_columns)
+        if above:
+            log.info("The header is on line %s; what is above it is left out.", header.line)
         self.headers = column_names(self._header.cells, job.wanted_columns)
         self.columns = list(self.headers)
 

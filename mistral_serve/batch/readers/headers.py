@@ -1,7 +1,8 @@
 """Which row of a CSV or a sheet is its header, when people put a title above it."""
 
+import re
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -25,7 +26,8 @@ class Record(NamedTuple):
         return max((place for place, cell in enumerate(self.cells, start=1) if cell.strip()), default=0)
 
     def names(self, wanted: Set[str]) -> set[str]:
-        return {name for cell in self.cells if (name := fold(cell).strip('"')) in wanted}
+        short = (cell for cell in self.cells if 0 < len(cell) < 1000)  # a cell may hold a whole document
+        return {name for cell in short if (name := fold(cell).strip('"')) in wanted}
 
 
 Samples = dict[str, list[Record]]  # a table's first rows, as each possible separator splits them
@@ -34,6 +36,44 @@ Samples = dict[str, list[Record]]  # a table's first rows, as each possible sepa
 def find_header(samples: Samples, wanted: Set[str]) -> tuple[str, Record]:
     """The separator and the header. `wanted` has the folded names that mark it."""
     return _by_name(samples, wanted) or _by_shape(samples)
+
+
+def require_one_table(above: list[Record], header: Record, below: Iterable[Record], wanted: Set[str]) -> None:
+    """Of two that were joined, the first would pass for a title, or the second be read by the wrong columns."""
+    names = {fold(cell) for cell in header.cells} - {""}
+    _require_titles(above, header, names, wanted)
+    for record in below:
+        if _is_another_header(record, header, names):
+            raise InvalidRequest(
+                "INPUT",
+                f"line {record.line} is a second header, with other columns than line {header.line}; put all rows "
+                "under one header, or each table into a file of its own",
+            )
+
+
+def _require_titles(above: list[Record], header: Record, names: Set[str], wanted: Set[str]) -> None:
+    def heads_a_table(record: Record) -> bool:
+        if len(record.names(names)) > 1:
+            return True
+        alike = fold(record.cells[0]) == fold(header.cells[0]) != "" or record.names(wanted) >= header.names(wanted)
+        return alike and record.filled > 1 and not re.search(r"\d", "".join(record.cells))  # unlike `Date;31 March`
+
+    if not header.names(wanted):  # the job is refused for that
+        return
+    full = [record for record in above if record.filled >= header.filled > 1 and not record.cells[0].endswith(":")]
+    rows = full if len(full) > 1 else [record for record in full if record.cells[0].strip().isdigit()]
+    if found := [*filter(heads_a_table, above[:-1]), *rows]:
+        raise InvalidRequest(
+            "INPUT",
+            f"the header seems to be line {header.line}, but a table begins above it, on line {found[0].line}; put "
+            "all rows under one header, or delete the lines above it if they are only a title",
+        )
+
+
+def _is_another_header(record: Record, header: Record, names: Set[str]) -> bool:
+    if len(record.names(names)) <= max(len(names) / 2, 1):
+        return False
+    return [*map(fold, record.cells[: record.width])] != [*map(fold, header.cells[: header.width])]
 
 
 def column_names(headers: list[str], wanted: Set[str]) -> dict[str, str]:

@@ -14,6 +14,9 @@ from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# A line that is, or was once part of, a JSON value. It is a row, if a broken one, and never a title.
+_LIKE_JSON = re.compile(r'[{}]|":|^["\[].*["\]],?$')
+
 
 class JsonLinesTable(TextTable):
     def __init__(self, job: Job, settings: Settings) -> None:
@@ -33,7 +36,7 @@ class JsonLinesTable(TextTable):
                     f"{self.path} is a JSON array or indented JSON, and JSONL has one object on each line. "
                     "Convert it, for example with: jq -c 'if type == \"array\" then .[] else . end'",
                 )
-            if line.startswith("{"):
+            if _LIKE_JSON.search(line):
                 if title:
                     log.info("The rows begin on line %s; what is above is left out (%.60r).", number, title)
                 return number
