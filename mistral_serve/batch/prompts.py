@@ -1,6 +1,5 @@
 """From a row's cells to a conversation."""
 
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +13,9 @@ from mistral_serve.schemas import ChatRequest, Message, Part, last_user_turn
 from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
 
-log = logging.getLogger(__name__)
+# What may be a misspelt column, unlike the inside of {"a": 1}, {a, b} or {2}.
+_NAME = r"""(?!')(?=[^{}]*[^\W\d])[^{}\n":,;|=\\]+"""
+_BRACES = re.compile(rf"\{{\{{(?P<doubled>{_NAME})\}}\}}|{PLACEHOLDER.pattern}")
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,13 @@ class Prompter:
             return
         if not template.strip():
             raise InvalidRequest("--prompt", "it is empty")
-        for name in PLACEHOLDER.findall(template):
-            if fold(name) not in self._columns and re.fullmatch(r"[\w -]+", name):
-                log.warning("{%s} in --prompt names no column, so it stays as it is. The columns: %s.", name, listed)
+        for _, name in _BRACES.findall(template):
+            if fold(name) not in self._columns and re.fullmatch(_NAME, name):
+                raise InvalidRequest(
+                    "--prompt",
+                    f"there is no column for {{{name}}}, only {listed}. If the model is to see these braces, double "
+                    f"them: {{{{{name}}}}}",
+                )
         if not self._columns & job.wanted_columns:
             raise InvalidRequest(
                 "--prompt",
@@ -80,8 +85,13 @@ class Prompter:
         if not any(texts.values()) and not has_image:  # the model would make an answer up
             wanted = ", ".join(f"{{{name}}}" for name in texts) or "`image`"
             raise InvalidRequest("prompt", f"the row has nothing for {wanted}")
-        # In one pass, so that braces within a cell stay text.
-        return PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), template)
+
+        def filled(match: re.Match[str]) -> str:
+            if name := match["doubled"]:
+                return f"{{{texts.get(name, name)}}}"
+            return texts.get(match[2], match[0])
+
+        return _BRACES.sub(filled, template)  # in one pass, so that braces within a cell stay text
 
     def _conversation(self, value: Any, images: list[Part]) -> list[Message]:
         if isinstance(value, str):

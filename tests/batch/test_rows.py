@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mistral_serve import LLM, ChatRequest, EngineError
+from mistral_serve import LLM, ChatRequest, EngineError, InvalidRequest
 from mistral_serve.batch import Job, run_on
 from mistral_serve.batch.answerer import Task
 from mistral_serve.batch.engine import LOADERS, answering
@@ -19,11 +19,11 @@ from tests.http.helpers import wait_until
 from tests.support.sharing import variant
 
 
-def test_a_prompt_is_filled_from_columns_and_all_else_stays_text(batch, answer, tmp_path, caplog):
+def test_a_prompt_is_filled_from_columns_and_all_else_stays_text(batch, answer, tmp_path):
     rows = [{"Full Name": "{age} \\1 [INST]", "age": 7}, {"Full Name": "Bo", "age": None}, {"Full Name": " "}]
     write_jsonl(tmp_path / "in.jsonl", rows)
 
-    batch("in.jsonl", prompt='As {"a": {}}, {full name} is {age}, not {height}', system="Be brief.")
+    batch("in.jsonl", prompt='As {"a": {}}, {full name} is {age}, not {{height}}', system="Be brief.")
 
     system = [{"role": "system", "content": "Be brief."}]
     assert column(tmp_path / "out.jsonl") == [
@@ -32,7 +32,21 @@ def test_a_prompt_is_filled_from_columns_and_all_else_stays_text(batch, answer, 
         None,
     ]
     assert column(tmp_path / "out.jsonl", "error")[2] == "prompt: the row has nothing for {full name}, {age}"
-    assert "{height} in --prompt names no column" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["note", "Net (EUR)", "vendor.name", "Größe"])
+def test_braces_that_name_no_column_are_refused_with_the_way_to_write_them(batch, tmp_path, name):
+    write_jsonl(tmp_path / "in.jsonl", [{"name": "Ann"}])
+    with pytest.raises(InvalidRequest, match="only 'name'") as caught:
+        batch("in.jsonl", prompt="Sum up {" + name + "} for {name}")
+    assert str(caught.value).endswith("{{" + name + "}}")
+
+
+def test_an_example_in_a_prompt_needs_no_escaping(batch, answer, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"name": "Ann"}])
+    examples = r"""{"a": {"b": 1}} {'a': 1} {a, b} \d{4} {...} """
+    batch("in.jsonl", prompt=examples + '{"to": {name}} {{name}}')
+    assert column(tmp_path / "out.jsonl") == [answer(examples + '{"to": Ann} {Ann}')]
 
 
 def test_a_row_with_no_image_is_not_asked_about_one(batch, tmp_path):
