@@ -55,6 +55,15 @@ def journal_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.journal")
 
 
+def is_a_jobs_file(path: Path) -> bool:
+    """Whether some job wrote it, as its OUTPUT or its journal."""
+    journal = path if path.suffix == ".journal" else journal_of(path)
+    if not os.path.isfile(journal) or not os.access(journal, os.R_OK):
+        return False
+    with journal.open("rb") as file:
+        return file.read(len(_HEADER)).startswith(_HEADER.partition(b",")[0])
+
+
 class Journal:
     """Lines are only ever added, each with one write, so a kill can tear the last line and no other."""
 

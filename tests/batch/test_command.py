@@ -25,7 +25,7 @@ from tests.support.sharing import engine_flags, lending
         ("in.jsonl out.csv --json-schema fenced.json", "--json-schema: not valid JSON (it is in a Markdown code fence"),
         ("in.jsonl out.csv --confidence", "--confidence: it scores the fields of a schema"),
         ("in.jsonl out.csv --json-schema own.json --confidence", "--json-schema: the field 'confidence' clashes"),
-        ("in.jsonl out.csv --per-page", "--per-page: it is for a folder, and in.jsonl is not one"),
+        ("in.jsonl out.csv --per-page", "--per-page: it is for a folder or a document, and in.jsonl is not one"),
         ("in.jsonl out.csv --recursive", "--recursive: it is for a folder"),
         ("in.jsonl out.csv --sheet March", "--sheet: it is for a workbook"),
         ("in.jsonl out.csv --encoding klingon", "--encoding: klingon is not known"),

@@ -41,7 +41,7 @@ def test_a_folder_is_a_row_for_each_image_sorted_by_name(batch, answer, tmp_path
     (folder / "nested.png").mkdir(parents=True)
     for name, image in images.items():
         image.save(folder / name, "PNG")
-    for name in ("notes.txt", "._a.png", "d.jpg"):
+    for name in ("schema.json", "._a.png", "d.jpg"):
         (folder / name).write_text("no picture")
 
     batch("scans", "scans/out.jsonl", prompt="What is in {image}?")
@@ -51,7 +51,7 @@ def test_a_folder_is_a_row_for_each_image_sorted_by_name(batch, answer, tmp_path
     expected = [answer(pictures.image_part(images[name]), f"What is in {name}?") for name in sorted(images)]
     assert [row["generated_text"] for row in rows] == [*expected, None]
     assert rows[3]["error"].startswith("image d.jpg: not an image")
-    with pytest.raises(InvalidRequest, match="--prompt: a folder of images needs one"):
+    with pytest.raises(InvalidRequest, match="--prompt: a folder or a document needs one"):
         batch("scans")
     with pytest.raises(InvalidRequest, match="no PDF or image files"):
         batch("scans/nested.png", prompt="Hi")
@@ -99,6 +99,26 @@ def test_pages_are_resumed_and_those_of_a_replaced_file_are_redone(batch, scans,
     assert column(tmp_path / "out.jsonl")[2:] == before[2:]
 
 
+def test_one_document_is_a_folder_of_one(batch, scans, tmp_path):
+    batch("scans", prompt="Total?", per_page=True, limit=2)
+    batch("scans/bill.PDF", "one.jsonl", prompt="Total?", per_page=True)
+    assert read_jsonl(tmp_path / "one.jsonl") == read_jsonl(tmp_path / "out.jsonl")
+
+
+@pytest.mark.parametrize("per_page", [False, True])
+def test_a_document_that_cannot_be_read_is_a_failed_row_and_a_jobs_files_are_none(batch, tmp_path, per_page):
+    unread = ["a.DOC", "b.docx", "c.eml", "d.msg", "e.xls", "f.zip"]
+    for name in [*unread, "~$b.docx", ".~lock.e.xls#"]:
+        (tmp_path / name).write_text("any bytes")
+    batch(".", "first.csv", prompt="What?")
+
+    summary = batch(".", prompt="What?", per_page=per_page)
+
+    assert (summary.failed, summary.left_out) == (len(unread), 0)
+    assert column(tmp_path / "out.jsonl", "image") == unread
+    assert "f.zip: it is an archive (.zip), which cannot be read; unpack" in column(tmp_path / "out.jsonl", "error")[-1]
+
+
 def test_a_heic_photo_gets_its_row(batch, tmp_path):
     shutil.copy(Path(__file__).parents[1] / "documents/sideways.heic", tmp_path / "IMG_1.HEIC")
     summary = batch(".", prompt="What?")
@@ -119,7 +139,7 @@ def test_each_file_gets_a_row_or_is_named(batch, tmp_path, caplog, recursive):
     (tmp_path / "2025/März").mkdir(parents=True)
     (tmp_path / "2025/again").symlink_to(tmp_path)
     odd = [" a.png", "data:b.png", "~c.png"]
-    for name in ["2025/März/d.png", "2025/e.docx", ".f.png", "._g.png", "\x1b[2J.txt", *odd]:
+    for name in ["2025/März/d.png", "2025/e.db", ".f.png", "._g.png", "\x1b[2J.ini", *odd]:
         PAGES[0].save(tmp_path / name, "PNG")
     batch(".", "out.csv", prompt="What?", recursive=recursive)
     caplog.clear()
@@ -130,5 +150,5 @@ def test_each_file_gets_a_row_or_is_named(batch, tmp_path, caplog, recursive):
     assert {row[0] for row in read_csv(tmp_path / "out.csv")[1:]} == {*odd, *["2025/März/d.png"] * recursive}
     assert summary.failed == 0
     named = [message.partition(":")[0].removeprefix("Left out ") for message in caplog.messages]
-    assert named == [" [2J.txt", ".f.png", *(["2025/again", "2025/e.docx"] if recursive else ["2025"])]
+    assert named == [" [2J.ini", ".f.png", *(["2025/again", "2025/e.db"] if recursive else ["2025"])]
     assert f"Left out {len(named)} of the folder's entries" in str(summary)

@@ -1,4 +1,4 @@
-"""A folder as a table: a row for each document or picture, or for each page of them."""
+"""A folder, or one document, as a table: a row for each document or picture, or for each page of them."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.cells import printable
-from mistral_serve.batch.journal import journal_of
+from mistral_serve.batch.journal import is_a_jobs_file, journal_of
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.documents.local_files import read_if_local
 from mistral_serve.documents.readers import SUFFIXES
@@ -20,6 +20,19 @@ from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# Each gets a row that fails, so that a job which leaves one unread does not pass for complete.
+_UNREAD_KINDS = {
+    "a text document": ".doc .docm .docx .dot .dotx .odt .pages .rtf .wpd .wps .txt .md .epub .xps .oxps .ps .djvu",
+    "a spreadsheet": ".csv .numbers .ods .tsv .xls .xlsb .xlsm .xlsx",
+    "a presentation": ".odp .pps .ppsx .ppt .pptx",
+    "a web page or XML": ".htm .html .mht .mhtml .xml",
+    "mail": ".eml .emlx .mbox .msg .p7m .pst",
+    "an archive": ".7z .bz2 .gz .rar .tar .tgz .xz .zip",
+    "a picture": ".cr2 .dng .emf .eps .jp2 .jxl .nef .psd .svg .wmf",
+}
+_UNREAD = {suffix: kind for kind, suffixes in _UNREAD_KINDS.items() for suffix in suffixes.split()}
+_LITTER = ("._", ".DS_Store", "~$", ".~lock.")  # what macOS and office programs leave beside a file
+
 
 class Folder(Table):
     options = ("recursive", "per_page")
@@ -28,16 +41,16 @@ class Folder(Table):
 
     def __init__(self, job: Job, settings: Settings) -> None:
         if job.prompt is None:
-            raise InvalidRequest("--prompt", 'a folder of images needs one, such as --prompt "Describe the image"')
+            raise InvalidRequest("--prompt", 'a folder or a document needs one, such as --prompt "Describe the image"')
         super().__init__(job, settings)
-        self.folder = self.path
+        self.folder = self.path if self.path.is_dir() else self.path.parent
         self.columns = ["image", "page"] if job.per_page else ["image"]
         self._job = job
         output = job.output.parent.resolve() / job.output.name
         self._own_files = {output, journal_of(output)}  # which nobody needs to hear about
         self._pages = cache(self._count_or_error)  # counted once, so that a file which changes shifts no row
         with self._reading():
-            self._names = list(self._list(self.path))
+            self._names = list(self._list(self.path)) if self.path.is_dir() else [self.path.name]
         if not self._names:
             hint = "" if job.recursive else "; --recursive reads its subfolders too"
             raise InvalidRequest("INPUT", f"there are no PDF or image files in {self.path}{hint}")
@@ -45,7 +58,11 @@ class Folder(Table):
     def rows(self) -> Iterator[Row]:
         for name in self._names:
             path = f"./{name}"  # as a name may begin with data:
-            if not self._job.per_page:
+            if kind := _UNREAD.get(suffix := Path(name).suffix.lower()):
+                way_out = "unpack it" if kind == "an archive" else "save it as a PDF"
+                cause = f"it is {kind} ({suffix}), which cannot be read; {way_out}, or move it out of the folder"
+                yield Row(dict.fromkeys(self.columns) | {"image": name}, error=f"image {name}: {cause}")
+            elif not self._job.per_page:
                 yield Row({"image": name}, file=Part.file(path))
             elif isinstance(pages := self._pages(path), str):
                 yield Row({"image": name, "page": None}, error=f"image {name}: {pages}")
@@ -56,7 +73,7 @@ class Folder(Table):
 
     def _count_or_error(self, path: str) -> int | str:
         try:
-            return wait_for(count_pages(read_if_local(path, self._settings, self.path), self._settings))
+            return wait_for(count_pages(read_if_local(path, self._settings, self.folder), self._settings))
         except InvalidRequest as error:
             return error.cause
 
@@ -66,8 +83,7 @@ class Folder(Table):
     def _list(self, folder: Path) -> Iterator[str]:
         resolved = folder.resolve()
         for entry in sorted(folder.iterdir()):
-            # macOS leaves a ._name.jpg beside each picture on a shared drive.
-            if entry.name.startswith(("._", ".DS_Store")) or resolved / entry.name in self._own_files:
+            if entry.name.startswith(_LITTER) or resolved / entry.name in self._own_files or is_a_jobs_file(entry):
                 continue
             name = entry.relative_to(self.path).as_posix()
             if reason := self._reason_to_leave_out(entry):
@@ -82,7 +98,7 @@ class Folder(Table):
         if entry.name.startswith("."):
             return "it is hidden"
         if not os.path.isdir(entry):
-            return None if entry.suffix.lower() in SUFFIXES else "it is not named as a PDF or an image"
+            return None if entry.suffix.lower() in (*SUFFIXES, *_UNREAD) else "it is not named as a document"
         if not self._job.recursive:
             return "it is a folder, which --recursive would read"
         if entry.is_symlink():

@@ -18,14 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "input",
         type=Path,
         metavar="INPUT",
-        help="a folder; a .xlsx, .csv, .txt, .jsonl or .parquet table with the columns `prompt` and maybe `image`, or "
-        "`messages`; or a .jsonl file in OpenAI's Batch format",
+        help="a folder, a PDF or a picture; a .xlsx, .csv, .txt, .jsonl or .parquet table with the columns `prompt` "
+        "and maybe `image`, or `messages`; or a .jsonl file in OpenAI's Batch format",
     )
     parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .xlsx, .csv, .jsonl or .parquet file")
     parser.add_argument("--prompt", metavar="TEXT", help="one prompt for all rows; {name} is filled from that column")
     options.add_request_options(parser)
     parser.add_argument("--confidence", action="store_true", help="with --json-schema, add how sure each value is")
-    parser.add_argument("--per-page", action="store_true", help="in a folder, a row for each page of a PDF or TIFF")
+    parser.add_argument("--per-page", action="store_true", help="a row for each page of a PDF or TIFF")
     parser.add_argument("--recursive", action="store_true", help="in a folder, read its subfolders too")
     parser.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns to read)")
     parser.add_argument("--encoding", metavar="NAME", help="of a text INPUT, such as cp1252 (default: UTF-8 or UTF-16)")
