@@ -11,7 +11,7 @@ from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 
 
-def read_if_local(source: str | bytes, settings: Settings, folder: Path = Path()) -> str | bytes:
+def read_if_local(source: str | bytes, settings: Settings, folder: Path = Path(), pipes: bool = True) -> str | bytes:
     """A path, relative to `folder`, gives way to its file's bytes. A URL stays as it is."""
     if isinstance(source, bytes) or re.match(r"\s*(https?://|data:)", source, re.IGNORECASE):
         return source
@@ -23,8 +23,11 @@ def read_if_local(source: str | bytes, settings: Settings, folder: Path = Path()
     spellings = [os.path.expanduser(name), unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
     paths = [folder / spelling for spelling in spellings]
     limit = settings.max_image_bytes
+    path = next(filter(os.path.isfile, paths), paths[0])
+    if not pipes and os.path.exists(path) and not (path.is_file() or path.is_dir()):
+        raise InvalidRequest("image", f"cannot read {name[:300]}: it is a pipe or a device, and not a file")
     try:
-        with next(filter(os.path.isfile, paths), paths[0]).open("rb") as file:
+        with path.open("rb") as file:
             data = file.read(limit + 1)
     except (OSError, ValueError) as error:  # the second: a NUL in the name
         raise InvalidRequest("image", f"cannot read {name[:300]}: {getattr(error, 'strerror', error)}") from None
