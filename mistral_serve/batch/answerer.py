@@ -1,12 +1,14 @@
 """What a job is given to answer its requests: an engine in this process, a Ray cluster, or anything else."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from mistral_serve.documents.local_files import read_if_local
-from mistral_serve.errors import MistralServeError
+from mistral_serve.errors import InvalidRequest, MistralServeError
 from mistral_serve.schemas import ChatRequest, Part, Reply
 from mistral_serve.settings import Settings
 
@@ -18,17 +20,30 @@ class Task(NamedTuple):
     request: ChatRequest
     choices: int
     folder: Path  # absolute; the paths are relative to it
+    digests: dict[str, bytes]  # of the local files, by path
 
     def with_files(self, settings: Settings) -> ChatRequest:
         """The request to answer, with the bytes of each local file."""
 
         def read(part: Part) -> Part:
-            if part.type != "file":
+            if part.url not in self.digests:
                 return part
-            return Part.file(read_if_local(part.source, settings, self.folder), part.name, part.page)
+            read_file = _read_for_pages if part.page else _read_unchanged
+            return Part.file(read_file(part.url, self.digests[part.url], self.folder, settings), part.name, part.page)
 
         messages = [each.model_copy(update={"content": [*map(read, each.content)]}) for each in self.request.messages]
         return self.request.model_copy(update={"messages": messages})
+
+
+def _read_unchanged(path: str, digest: bytes, folder: Path, settings: Settings) -> bytes:
+    """An answer to other bytes would be saved under this row's key, and pass for its answer from then on."""
+    data = read_if_local(path, settings, folder, pipes=False)
+    if isinstance(data, str) or hashlib.sha256(data).digest() != digest:
+        raise InvalidRequest("image", f"{path.removeprefix('./')} changed during the run; run the same command again")
+    return data
+
+
+_read_for_pages = lru_cache(2)(_read_unchanged)  # a file's pages come one after another
 
 
 class Replies(NamedTuple):

@@ -41,7 +41,8 @@ class Work:
     def task(self, row: int, question: Question) -> Task:
         own = self._own_options(question)
         options, choices = (own.chat, own.choices) if own else (self.shared, 1)
-        return Task(row, options.model_copy(update={"messages": question.messages}), choices, self.folder)
+        request = options.model_copy(update={"messages": question.messages})
+        return Task(row, request, choices, self.folder, question.digests)
 
     def answer(self, question: Question, outcome: Outcome) -> Answer:
         if isinstance(outcome, InvalidRequest):

@@ -6,6 +6,7 @@ Journals store these keys, so what goes into them is part of their format, down 
 import hashlib
 import json
 import re
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -44,29 +45,34 @@ class RowKeys:
         self._settings = settings
         self._file = lru_cache(1)(self._stand_in)  # a file's pages come one after another
 
-    def of(self, question: Question) -> str:
-        job, messages = self._job, []
+    def of(self, question: Question) -> tuple[str, Question]:
+        """The key, and the question tied to the bytes that went into it."""
+        job, messages, digests = self._job, [], dict[str, bytes]()
         if question.body is not None:
             job += json.dumps(sorted(item for item in question.body.items() if item[0] not in _LABELS))
         for message in question.messages:
-            content = {"content": [self._part(part) for part in message.content]} if message.content else {}
+            content = {"content": [self._part(part, digests) for part in message.content]} if message.content else {}
             messages.append(message.model_dump(exclude_defaults=True) | content)
-        return _digest([job, messages])
+        return _digest([job, messages]), replace(question, digests=digests)
 
-    def _part(self, part: Part) -> dict[str, Any]:
+    def _part(self, part: Part, digests: dict[str, bytes]) -> dict[str, Any]:
         if part.type != "file":
             return part.model_dump(exclude_defaults=True)
         page = {"page": part.page} if part.page else {}
-        return {"type": "image", "url": self._file(part.source, bool(page)), **page}
+        url, digest = self._file(part.source, bool(page))
+        if digest:
+            digests[part.url] = digest
+        return {"type": "image", "url": url, **page}
 
-    def _stand_in(self, source: str | bytes, for_one_page: bool) -> str:
+    def _stand_in(self, source: str | bytes, for_one_page: bool) -> tuple[str, bytes | None]:
         """A local file stands in a key with its bytes, so a picture that was replaced is noticed."""
-        source = read_if_local(source, self._settings, self._folder)
+        given, source = source, read_if_local(source, self._settings, self._folder, pipes=False)
+        digest = hashlib.sha256(source).digest() if isinstance(given, str) and isinstance(source, bytes) else None
         url = source if isinstance(source, str) else data_url(source)
         if for_one_page:
-            return hashlib.sha256(url.encode()).hexdigest()
+            return hashlib.sha256(url.encode()).hexdigest(), digest
         # Under a TIFF's plain URL, a journal may hold an answer to its first page alone.
-        return f"every page of {url}" if self._may_be_a_tiff_with_pages(source) else url
+        return f"every page of {url}" if self._may_be_a_tiff_with_pages(source) else url, digest
 
     def _may_be_a_tiff_with_pages(self, source: str | bytes) -> bool:
         if isinstance(source, str) and not is_data_url(source):

@@ -85,7 +85,7 @@ def _plan(
             continue
         try:
             question = question_of(table.as_meant(row))
-            ledger.ask(number, keys.of(question), question)
+            ledger.ask(number, *keys.of(question))
         except InvalidRequest as error:
             ledger.settle(number, Answer(error=str(error), code=error.code))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mistral_serve.batch.arguments import PLACEHOLDER, Job
@@ -23,6 +23,7 @@ class Question:
     messages: list[Message]  # a file's `url` may still be a path
     column: str  # the one that an error should blame: `prompt` or `messages`
     body: dict[str, Any] | None = None  # the rest of a request in OpenAI's format, where the row is one
+    digests: dict[str, bytes] = field(default_factory=dict)  # of its local files by path, as its key has them
 
 
 def system_turn(text: str | None) -> list[Message]:

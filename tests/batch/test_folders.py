@@ -1,6 +1,7 @@
 """A folder of documents: every page is seen, and every file gets a row or is named."""
 
 import base64
+import os
 import shutil
 from pathlib import Path
 
@@ -117,6 +118,13 @@ def test_a_document_that_cannot_be_read_is_a_failed_row_and_a_jobs_files_are_non
     assert (summary.failed, summary.left_out) == (len(unread), 0)
     assert column(tmp_path / "out.jsonl", "image") == unread
     assert "f.zip: it is an archive (.zip), which cannot be read; unpack" in column(tmp_path / "out.jsonl", "error")[-1]
+
+
+@pytest.mark.parametrize("per_page", [False, True])
+def test_a_pipe_is_a_failed_row(batch, tmp_path, per_page):
+    os.mkfifo(tmp_path / "scan.png")
+    batch(".", prompt="What?", per_page=per_page)
+    assert "it is a pipe" in column(tmp_path / "out.jsonl", "error")[0]
 
 
 def test_a_heic_photo_gets_its_row(batch, tmp_path):

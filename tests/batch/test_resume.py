@@ -195,6 +195,25 @@ def test_an_input_edited_during_the_run_is_not_joined_to_the_wrong_answers(batch
     assert column(output) == [answer(prompt) for prompt in edited]
 
 
+def test_files_that_swap_contents_during_the_run_never_get_each_others_answers(batch, answer, miniature_llm, tmp_path):
+    images = [pictures.noise(30, 30, seed) for seed in range(2)]
+    expected = [answer(pictures.image_part(image), "What?") for image in images]
+
+    def save(*names):
+        for image, name in zip(images, names, strict=True):
+            image.save(tmp_path / name)
+
+    save("a.png", "b.png")
+    job = Job(tmp_path, tmp_path / "out.jsonl", "What?", options=OPTIONS)
+    run_while(lambda: save("b.png", "a.png"), job, miniature_llm)
+    assert column(job.output, "error")[0].startswith("image: a.png changed during the run")
+    save("a.png", "b.png")
+
+    batch(".", prompt="What?")
+
+    assert column(job.output) == expected != expected[::-1]
+
+
 def test_a_file_that_takes_outputs_name_during_the_run_is_left_alone(files, miniature_llm):
     input, output, _ = files
     with pytest.raises(InvalidRequest, match="this job did not write it"):

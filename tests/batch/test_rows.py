@@ -130,7 +130,7 @@ def test_bad_rows_name_their_cause_and_the_rest_go_on(batch, answer, tmp_path, h
 def counted_tasks(count, taken, **options):
     for row in range(count):
         taken.append(row)
-        yield Task(row, ChatRequest(messages=[{"role": "user", "content": f"Row {row}"}], **options), 1, Path())
+        yield Task(row, ChatRequest(messages=[{"role": "user", "content": f"Row {row}"}], **options), 1, Path(), {})
 
 
 def test_two_engine_batches_are_in_flight_and_no_more(miniature_llm):

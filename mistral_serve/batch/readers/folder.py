@@ -73,7 +73,8 @@ class Folder(Table):
 
     def _count_or_error(self, path: str) -> int | str:
         try:
-            return wait_for(count_pages(read_if_local(path, self._settings, self.folder), self._settings))
+            data = read_if_local(path, self._settings, self.folder, pipes=False)
+            return wait_for(count_pages(data, self._settings))
         except InvalidRequest as error:
             return error.cause
 
