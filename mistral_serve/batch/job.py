@@ -1,6 +1,8 @@
 """A job from end to end: check, plan, answer what the journal lacks, write OUTPUT."""
 
+import hashlib
 import logging
+import os
 import sqlite3
 import sys
 import time
@@ -16,8 +18,9 @@ from mistral_serve.batch import openai_batch
 from mistral_serve.batch.answerer import AnswerAll, Answerer, Outcome
 from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import Job, shared_request
+from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.fingerprint import RowKeys
-from mistral_serve.batch.journal import Entry, Journal
+from mistral_serve.batch.journal import Entry, Journal, Source
 from mistral_serve.batch.ledger import Ledger
 from mistral_serve.batch.prompts import Prompter, Question
 from mistral_serve.batch.readers import open_input
@@ -52,6 +55,11 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
         _plan(ledger, table, job.limit, question_of, keys)
         reused = ledger.reuse(entry for entry in journal.entries() if entry.holds_for(request))
         summary = Summary(job.output, reused, table.left_out)
+        source = _source(job, table)
+        if kept := journal.set_aside_other_results(source, reused):
+            log.warning("%s held the results of another input, which are now in %s.", job.output, kept)
+        else:
+            summary.redone = ledger.count_outdated()
 
         if to_do := ledger.count_to_do():
             if reused:
@@ -70,9 +78,14 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
 
         if any(answer.reasoning for answer in ledger.answers()):
             added.add_reasoning()
-        journal.write_output(write)
         summary.count(ledger.answers())
+        journal.write_output(write, source, summary.rows - summary.failed)
     return summary
+
+
+def _source(job: Job, table: Table) -> Source:
+    path = os.path.relpath(job.input.resolve(), job.output.parent.resolve())
+    return Source(as_text(path), hashlib.sha256(repr(table.state()).encode()).hexdigest()[:32])
 
 
 def _plan(

@@ -3,9 +3,12 @@
 import contextlib
 import json
 import os
+import re
+import stat
 from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from filelock import lock_descriptor
 from pydantic import BaseModel, ValidationError
@@ -44,8 +47,17 @@ class _Header(BaseModel):
     version: int
 
 
+class Source(NamedTuple):
+    """The INPUT that an OUTPUT is made from."""
+
+    path: str  # from OUTPUT's folder, so that the two may move together
+    state: str  # a digest, which changes when it is edited
+
+
 class _Written(BaseModel):
     output_sha256: str
+    input: Source | None = None
+    answers: int | None = None
 
 
 _Line = TypeVar("_Line", Entry, _Written)
@@ -56,8 +68,9 @@ def journal_of(output: Path) -> Path:
 
 
 def is_a_jobs_file(path: Path) -> bool:
-    """Whether some job wrote it, as its OUTPUT or its journal."""
-    journal = path if path.suffix == ".journal" else journal_of(path)
+    """Whether some job wrote it, as its OUTPUT, an earlier one or its journal."""
+    output = path.with_name(re.sub(r"\.earlier-\d+(?=\.\w+$)|(?<=.)\.journal$", "", path.name))
+    journal = journal_of(output)
     if not os.path.isfile(journal) or not os.access(journal, os.R_OK):
         return False
     with journal.open("rb") as file:
@@ -76,6 +89,7 @@ class Journal:
             stack.callback(self._remove_if_empty)
             self._check_header()
             self._require_own_output()
+            self._close_like_output()
             self.close = stack.pop_all().close
 
     def entries(self) -> Iterator[Entry]:
@@ -84,20 +98,42 @@ class Journal:
     def record(self, entry: Entry) -> None:
         self._append({"row": entry.row, "key": entry.key} | entry.model_dump(exclude_defaults=True))
 
-    def write_output(self, write: Callable[[Path], None]) -> None:
+    def set_aside_other_results(self, source: Source, reused: int) -> Path | None:
+        """Rename an OUTPUT that was made from another INPUT, or from one that has since lost most of its rows."""
+        if not (written := self._require_own_output()):
+            return None
+        before = written.input or Source(source.path, "not recorded")
+        answers = len({entry.row for entry in self.entries()}) if written.answers is None else written.answers
+        if not answers or before == source or (before.path == source.path and 2 * reused >= answers):
+            return None
+        names = (self.output.with_stem(f"{self.output.stem}.earlier-{number}") for number in count(1))
+        return self.output.rename(next(name for name in names if not os.path.lexists(name)))
+
+    def write_output(self, write: Callable[[Path], None], source: Source, answers: int) -> None:
         """Have `write` fill a file that then takes OUTPUT's place at once, so that none sees half an OUTPUT."""
         partial = self.output.with_name(f".{self.output.name}.mistral-serve-partial")
         try:
+            partial.unlink(missing_ok=True)  # one that a kill left
+            partial.touch(0o600)
             write(partial)
             self._require_own_output()  # again, since hours have passed
             # Before the rename: whichever OUTPUT a kill leaves, the journal knows it.
-            self._append({"output_sha256": sha256_of(partial)})
+            self._append({"output_sha256": sha256_of(partial), "input": source, "answers": answers})
             os.fsync(self._file.fileno())
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
+            self._close_like_output()
+            model = (self.output if self.output.exists() else self.path).stat()
+            _set_access(partial, stat.S_IMODE(model.st_mode), model.st_gid)
             partial.replace(self.output)
         finally:
             partial.unlink(missing_ok=True)
+
+    def _close_like_output(self) -> None:
+        """The journal has the same answers, so it is open to nobody to whom OUTPUT is closed."""
+        if self.output.exists():
+            output = self.output.stat()
+            _set_access(self.path, stat.S_IMODE(self.path.stat().st_mode & (output.st_mode | 0o600)), output.st_gid)
 
     def _lock(self) -> None:
         """The kernel's lock, on the journal itself. It ends with the process, however that ends."""
@@ -127,15 +163,17 @@ class Journal:
                 f"{FORMAT_VERSION}; upgrade it, or choose another OUTPUT",
             )
 
-    def _require_own_output(self) -> None:
+    def _require_own_output(self) -> _Written | None:
+        """The line that tells of OUTPUT, unless there is nothing to lose."""
         if not self.output.exists() or self.output.stat().st_size == 0:
-            return
-        written = {line.output_sha256 for line in self._read(_Written)}
-        if sha256_of(self.output) not in written:
+            return None
+        written = {line.output_sha256: line for line in self._read(_Written)}
+        if (digest := sha256_of(self.output)) not in written:
             cause = (
                 "was edited or replaced since this job wrote it" if written else "exists, and this job did not write it"
             )
             raise InvalidRequest("OUTPUT", f"{self.output} {cause}; move or delete it, or choose another name")
+        return written[digest]
 
     def _read(self, kind: type[_Line]) -> Iterator[_Line]:
         self._file.seek(0)
@@ -150,3 +188,12 @@ class Journal:
             start = _HEADER
         self._file.write(start + json.dumps(record).encode() + b"\n")
         self._file.flush()
+
+
+def _set_access(path: Path, mode: int, group: int) -> None:
+    with contextlib.suppress(OSError):  # some file systems have no owners or modes
+        os.chown(path, -1, group)
+    if path.stat().st_gid != group:
+        mode &= ~stat.S_IRWXG  # those rights were meant for other people
+    with contextlib.suppress(OSError):
+        path.chmod(mode)

@@ -63,6 +63,10 @@ class Ledger:
     def count_to_do(self) -> int:
         return int(self._db.execute(f"SELECT count(*) {_TO_DO}").fetchone()[0])
 
+    def count_outdated(self) -> int:
+        """Of the rows to do, those in whose place an answer was saved that no row could use."""
+        return int(self._db.execute(f"SELECT count(*) {_TO_DO} AND row IN (SELECT row FROM saved)").fetchone()[0])
+
     def answers(self) -> Iterator[Answer]:
         rows = self._db.execute("SELECT answer FROM answered ORDER BY row")
         return (pickle.loads(answer) for (answer,) in rows)

@@ -15,6 +15,7 @@ class Summary:
     output: Path
     reused: int  # rows whose answers came from the journal
     left_out: int = 0  # of a folder's entries
+    redone: int = 0  # rows whose saved answers were to something else
     asked: int = 0  # rows that this run gave to the model
     tokens: int = 0  # of their answers
     prompt_tokens: int = 0
@@ -46,6 +47,11 @@ class Summary:
             f"Wrote {self.rows:,} {'row' if self.rows == 1 else 'rows'} to {self.output}: "
             f"{new:,} answered, {self.reused:,} kept from earlier runs, {self.failed:,} failed."
         ]
+        if self.redone:
+            lines.append(
+                f"Redid {self.redone:,} that had a saved answer: the row, its file or an option has changed, or it is "
+                "now read differently."
+            )
         if self.left_out:
             lines.append(f"Left out {self.left_out:,} of the folder's entries, which are named above.")
         if self.asked:

@@ -80,6 +80,8 @@ def test_edited_rows_are_redone_and_moved_ones_are_kept(batch, answer, files):
     summary = batch(input)
 
     assert (summary.reused, summary.asked) == (2, 2)
+    assert "Redid 1 that had a saved answer" in str(summary)
+    assert len(list(input.parent.iterdir())) == 3
     assert column(output) == [answer(prompt) for prompt in edited]
 
 
@@ -220,6 +222,45 @@ def test_a_file_that_takes_outputs_name_during_the_run_is_left_alone(files, mini
         run_while(lambda: output.write_text("mine"), Job(input, output, options=OPTIONS), miniature_llm)
     assert output.read_text() == "mine"
     assert sorted(journaled_rows(output)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("name", "prompts"), [("april.jsonl", ["One", "Two"]), ("in.jsonl", ["One", "Four"])])
+def test_the_results_of_another_input_are_kept(batch, files, tmp_path, name, prompts, caplog):
+    input, output, _ = files
+    batch(input)
+    march = output.read_bytes()
+    write_prompts(tmp_path / name, prompts)
+    (tmp_path / "out.earlier-1.jsonl").write_text("February")
+
+    for options in ({}, {"system": "Hush."}, {"limit": 1}, {}):
+        batch(name, **options)
+
+    kept = sorted(tmp_path.glob("out.earlier*"))
+    assert [path.read_bytes() for path in kept] == [b"February", march]
+    assert str(kept[1]) in caplog.text
+    assert column(output, "prompt") == prompts
+
+
+def test_a_folder_that_was_filled_anew_keeps_its_earlier_results(batch, tmp_path):
+    outputs = []
+    for seed in range(3):
+        pictures.noise(30, 30, seed).save(tmp_path / "scan.png")
+        assert batch(".", "out.csv", prompt="What?").rows == 1
+        outputs.append((tmp_path / "out.csv").read_bytes())
+    assert [path.read_bytes() for path in sorted(tmp_path.glob("out.earlier*"))] == outputs[:2]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o400])
+def test_outputs_mode_stays_and_the_journal_is_no_more_open(batch, files, mode):
+    input, output, journal = files
+    batch(input)
+    journal.chmod(0o666)
+    output.chmod(mode)
+
+    batch(input)
+    assert [path.stat().st_mode & 0o777 for path in (output, journal)] == [mode, mode | 0o600]
+    batch(input.rename(input.with_name("april.jsonl")))
+    assert output.stat().st_mode & 0o777 == mode | 0o600
 
 
 def test_an_output_that_was_edited_is_left_alone(batch, files):

@@ -78,6 +78,10 @@ class Folder(Table):
         except InvalidRequest as error:
             return error.cause
 
+    def state(self) -> object:
+        files = {name: self.folder / name for name in self._names}
+        return [(name, os.path.getmtime(path)) for name, path in files.items() if os.path.exists(path)]
+
     def _stamp(self) -> object:
         return None  # the names are listed once, so new files shift no row
 

@@ -46,6 +46,10 @@ class Table(ABC):
             cause = f"{self.path} changed during the run. The answers are kept; run the same command again"
             raise InvalidRequest("INPUT", cause)
 
+    def state(self) -> object:
+        """What tells a later run whether INPUT was edited since."""
+        return self._opened_as
+
     def _stamp(self) -> object:
         with self._reading():
             status = self.path.stat()
