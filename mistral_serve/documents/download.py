@@ -9,8 +9,9 @@ import contextlib
 import functools
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import httpx2
 from safehttpx import is_public_ip
@@ -18,6 +19,9 @@ from safehttpx import is_public_ip
 from mistral_serve import __version__
 from mistral_serve.documents.limits import Limits, Refused
 from mistral_serve.settings import Settings
+
+T = TypeVar("T")
+Reading = Callable[[httpx2.Response, str, Limits], Awaitable[T]]  # gets the last response, and its host
 
 _HEADERS = {
     "User-Agent": f"mistral-serve/{__version__}",  # Wikimedia and others refuse a client with no name
@@ -36,21 +40,25 @@ def may_connect(addresses: list[str], settings: Settings) -> bool:
 
 
 async def download(location: str, limits: Limits) -> bytes:
+    return await visit(location, limits, read_body)
+
+
+async def visit(location: str, limits: Limits, read: Reading[T]) -> T:
     seconds = limits.settings.image_fetch_seconds
     try:  # httpx's own timeouts are for each read, which a host that drips bytes never meets
-        return await asyncio.wait_for(_follow(_parse(location), limits), seconds)
+        return await asyncio.wait_for(_follow(_parse(location), limits, read), seconds)
     except asyncio.TimeoutError:
         raise Refused(f"the image did not arrive within {seconds:g} s (image_fetch_seconds)") from None
 
 
-async def _follow(url: httpx2.URL, limits: Limits) -> bytes:
+async def _follow(url: httpx2.URL, limits: Limits, read: Reading[T]) -> T:
     settings = limits.settings
     for _ in range(settings.max_redirects + 1):
         try:
             addresses = await _resolve(url, settings)
             async with _get(url, addresses) as response:
                 if not response.has_redirect_location:
-                    return await _read(response, url.host, limits)
+                    return await read(response, url.host, limits)
                 url = _parse(response.headers["Location"], redirected_from=url)
         except (httpx2.ConnectError, ssl.SSLError) as error:
             raise Refused(f"could not connect to {url.host} for the image: {error}") from None
@@ -109,7 +117,7 @@ async def _get(url: httpx2.URL, addresses: list[str]) -> AsyncIterator[httpx2.Re
             yield response
 
 
-async def _read(response: httpx2.Response, host: str, limits: Limits) -> bytes:
+async def read_body(response: httpx2.Response, host: str, limits: Limits) -> bytes:
     if response.status_code != 200:
         status = f"{response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
         raise Refused(f"{host} answered HTTP {status} for the image URL")
