@@ -12,6 +12,8 @@ from mistral_serve.errors import InvalidRequest, MistralServeError
 from mistral_serve.schemas import ChatRequest, Part, Reply
 from mistral_serve.settings import Settings
 
+Version = dict[str, str]  # of a file behind a URL: the headers by which its host tells of a change
+
 
 class Task(NamedTuple):
     """It names its local files by their paths, so that any number of tasks can wait, or travel to another node."""
@@ -49,6 +51,7 @@ _read_for_pages = lru_cache(2)(_read_unchanged)  # a file's pages come one after
 class Replies(NamedTuple):
     model_name: str
     choices: list[Reply]
+    links: dict[str, Version] | None = None  # of the files that were downloaded, by a digest of each URL
 
 
 Outcome = Replies | MistralServeError  # an error here fails its own row. One that is raised ends the job

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mistral_serve.batch.answerer import Outcome, Replies, Task
+from mistral_serve.batch.answerer import Outcome, Replies, Task, Version
 from mistral_serve.batch.prompts import Question
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.protocols.chat import Chat, completion
@@ -28,6 +28,7 @@ class Answer(BaseModel):
     reasoning: str | None = None
     confidence: list[tuple[FieldPath, float]] | None = None
     completion: Any = None  # the whole response, to a request in OpenAI's format
+    links: dict[str, Version] = {}
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Work:
             prompt_tokens=len(reply.prompt_token_ids),
             reasoning=reply.reasoning or None,
             confidence=None if reply.confidence is None else list(reply.confidence.items()),
-            completion=None if question.body is None else completion(*outcome),
+            completion=None if question.body is None else completion(outcome.model_name, outcome.choices),
+            links=outcome.links or {},
         )
 
     def _own_options(self, question: Question) -> Chat | None:

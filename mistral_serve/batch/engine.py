@@ -6,12 +6,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task
+from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task, Version
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.fingerprint import model_fingerprint
 from mistral_serve.batch.job import run
+from mistral_serve.batch.links import with_downloads
 from mistral_serve.batch.summary import Summary
 from mistral_serve.errors import EngineError, InvalidRequest, MistralServeError
+from mistral_serve.generation import Generation
 from mistral_serve.llm import LLM
 from mistral_serve.runtime.many import for_each, in_order
 from mistral_serve.runtime.places import Places
@@ -42,14 +44,19 @@ def answering(llm: LLM) -> AnswerAll:
     """Safe to call from several threads, as a Ray worker does. An interrupt cancels the rows under way."""
     loaders = Places(LOADERS)
 
+    async def submit(task: Task) -> tuple[list[Generation], dict[str, Version]]:
+        request, links = await with_downloads(await asyncio.to_thread(task.with_files, llm.settings), llm.settings)
+        return await llm.submit_choices(request, task.choices), links
+
     async def outcome(task: Task) -> Outcome:
         try:
             await loaders.take()
             try:
-                started = await llm.submit_choices(await asyncio.to_thread(task.with_files, llm.settings), task.choices)
+                started, links = await submit(task)
             finally:
                 loaders.give_back()
-            return Replies(llm.model_name, await in_order(lambda each: each.result_async(), started, task.choices))
+            replies = await in_order(lambda each: each.result_async(), started, task.choices)
+            return Replies(llm.model_name, replies, links)
         except InvalidRequest as error:
             return error
         except Exception as error:  # whatever one row meets, the others go on

@@ -22,6 +22,7 @@ from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import Entry, Journal, Source
 from mistral_serve.batch.ledger import Ledger
+from mistral_serve.batch.links import Versions, urls_in
 from mistral_serve.batch.prompts import Prompter, Question
 from mistral_serve.batch.readers import open_input
 from mistral_serve.batch.readers.table import Row, Table
@@ -53,7 +54,9 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
 
     with _storage_errors(job), closing(Journal(job.output)) as journal, closing(Ledger()) as ledger:
         _plan(ledger, table, job.limit, question_of, keys)
-        reused = ledger.reuse(entry for entry in journal.entries() if entry.holds_for(request))
+        versions = Versions(journal.entries())
+        versions.ask_hosts((url for _, question in ledger.to_do() for url in urls_in(question.messages)), settings)
+        reused = ledger.reuse(journal.entries(), lambda entry: entry.holds_for(request) and versions.hold_for(entry))
         summary = Summary(job.output, reused, table.left_out)
         source = _source(job, table)
         if kept := journal.set_aside_other_results(source, reused):

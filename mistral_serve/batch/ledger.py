@@ -6,7 +6,7 @@ nothing behind. What must outlive the run is in the journal.
 
 import pickle
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from mistral_serve.batch.answers import Answer
 from mistral_serve.batch.journal import Entry
@@ -37,9 +37,10 @@ class Ledger:
         values = (row, pickle.dumps(answer))
         return self._db.execute("INSERT OR IGNORE INTO answered VALUES (?, ?)", values).rowcount == 1
 
-    def reuse(self, entries: Iterable[Entry]) -> int:
+    def reuse(self, entries: Iterable[Entry], holds: Callable[[Entry], bool]) -> int:
         """Give saved answers to the rows that ask the same, each to one row, and count them."""
-        saved = ((entry.key, entry.row, pickle.dumps(entry)) for entry in entries)
+        # One that does not hold gets no key, so that no row claims it.
+        saved = ((entry.key if holds(entry) else None, entry.row, pickle.dumps(entry)) for entry in entries)
         self._db.executemany("INSERT INTO saved VALUES (?, ?, ?)", saved)
         reused = 0
         # First the rows that are where they were, so that rows which ask the same keep their own samples. Then those

@@ -13,6 +13,7 @@ from mistral_serve.batch.answerer import Replies
 from mistral_serve.batch.journal import Journal
 from testbed import pictures
 from tests.batch.files import OPTIONS, column, journaled_rows, write_jsonl, write_prompts
+from tests.documents.host import hosting
 
 PROMPTS = ["One", "Two", "Three"]
 
@@ -105,6 +106,28 @@ def test_a_replaced_image_is_noticed_whatever_its_size_and_date(batch, answer, t
 
         assert batch("in.jsonl").asked == 1
         assert column(tmp_path / "out.jsonl") == [answer(pictures.image_part(image), "What?")]
+
+
+@pytest.mark.parametrize("header", ["ETag", "Last_Modified"])
+def test_a_link_is_redone_when_its_host_reports_a_change_and_kept_when_it_expires(batch, answer, files, header):
+    input, output, journal = files
+    with hosting() as host:
+        for seed in (0, 1):
+            image = pictures.noise(30, 30, seed)
+            url = host.serve("/a", pictures.encoded(image), **{header: f"version {seed}"})
+            write_jsonl(input, [{"prompt": "What?", "image": f"{url}?signature=SECRET"}])
+            expected = [answer(pictures.image_part(image), "What?")]
+
+            assert [batch(input).asked for _ in range(2)] == [1, 0]
+            assert column(output) == expected
+
+        for expired in ({"status": 403}, {"Content_Type": "text/html"}):
+            host.serve("/a", b"<html>Log in", **expired, **{header: "another"})
+            assert batch(input).asked == 0
+            assert column(output) == expected
+        host.route("/a", lambda request: None)  # which hangs up
+        assert batch(input).reused == 1
+    assert "SECRET" not in journal.read_text()
 
 
 @pytest.mark.parametrize(
