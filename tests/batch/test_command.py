@@ -62,7 +62,7 @@ def test_a_csv_job_imports_no_other_formats_library(tmp_path):
     (tmp_path / "in.csv").write_text("id,prompt\n1,\n")
     code = (
         "import sys; from mistral_serve.entrypoints.cli import main; main(['batch', 'in.csv', 'out.csv']); "
-        "print(*{'pyarrow', 'python_calamine', 'xlsxwriter', 'torch'} & set(sys.modules))"
+        "print(*{'pyarrow', 'openpyxl', 'xlsxwriter', 'torch'} & set(sys.modules))"
     )
 
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -108,7 +108,7 @@ def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path, text):
     assert [row.cells["id"] for row in opened(tmp_path / "in.csv").rows()] == ["1", "2"]
 
 
-@pytest.mark.parametrize("name", ["in.csv"])
+@pytest.mark.parametrize("name", ["in.csv", "in.xlsx"])
 @pytest.mark.parametrize(
     ("lines", "prompt", "cause"),
     [

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from mistral_serve.batch.arguments import Job
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas import Part
 from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mistral_serve.documents.workbook import Cell
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Row:
     cells: dict[str, Any]
     error: str | None = None  # why the row could not be read
     file: Part | None = None  # in a folder, the file or page that the row stands for
+    in_sheet: "dict[str, Cell]" = field(default_factory=dict)  # in a workbook, the cells with their formats
 
 
 class Table(ABC):

@@ -1,73 +1,100 @@
 """A workbook as people keep it: several sheets, a title above the header, empty rows and columns."""
 
 import logging
+import os
+import re
 from collections.abc import Iterator, Set
-from itertools import islice
-from typing import Any
-
-import python_calamine as calamine
+from itertools import islice, takewhile
+from urllib.parse import unquote
 
 from mistral_serve.batch.arguments import Job
-from mistral_serve.batch.cells import as_text, fold, is_blank
-from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header
+from mistral_serve.batch.cells import fold
+from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header, require_one_table
 from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.documents.limits import Refused
+from mistral_serve.documents.workbook import Cell, Sheet, Workbook
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
+
 
 class XlsxTable(Table):
-    """Each cell keeps the type that it has in the sheet."""
+    """The model is given each cell as it is shown. In OUTPUT it keeps its type."""
 
     options = ("sheet",)
     is_for_excel = True
 
     def __init__(self, job: Job, settings: Settings) -> None:
         super().__init__(job, settings)
-        path, wanted = self.path, job.wanted_columns
+        self._wanted = wanted = job.wanted_columns
         try:
-            with self._reading(), path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
-                name, self._header = _choose_sheet(book, wanted, job.sheet)
-                self._sheet = book.get_sheet_by_name(name)
-        except calamine.PasswordError:
-            raise InvalidRequest("INPUT", f"{path} is protected by a password; save a copy without one") from None
-        except calamine.CalamineError as error:
-            raise InvalidRequest("INPUT", f"cannot read {path} as a workbook: {error}") from None
-        log.info("Reading the sheet %r, from its header in row %s.", name, self._header.line)
+            with self._reading(), self.path.open("rb") as file:
+                book = Workbook(file)
+                name, header = _choose_sheet(book, wanted, job.sheet)
+                sheet = book.sheet(name)
+            # A title or a margin may leave columns beside the table that hold nothing of it.
+            self._places = sorted({place for line, row in sheet.rows.items() if line >= header.line for place in row})
+            above = list(takewhile(lambda record: record.line < header.line, _records(sheet)))
+            require_one_table(above, header, islice(_records(sheet), len(above) + 1, None), wanted)
+            sheet.unmerge(header.line, self._places)
+        except Refused as refusal:
+            raise InvalidRequest("INPUT", f"cannot read {self.path} as a workbook: {refusal}") from None
+        log.info("Reading the sheet %r, from its header in row %s.", name, header.line)
 
-        # A title or a margin may leave columns beside the table that hold nothing of it.
-        rows = (cells for line, cells in _records(self._sheet) if line >= self._header.line)
-        self._places = sorted({place for cells in rows for place, value in enumerate(cells) if value is not None})
-        self.headers = column_names([self._header.cells[place] for place in self._places], wanted)
+        names = dict(enumerate(header.cells, start=1))
+        self.headers = column_names([names.get(place, "") for place in self._places], wanted)
         self.columns = list(self.headers)
+        self._rows = [row for line, row in sheet.rows.items() if line > header.line]
+        if unsolved := [cell.unsolved for row in self._rows for cell in row.values() if cell.unsolved]:
+            log.warning(
+                "%s formulas, from %s on, have no calculated value and are empty in OUTPUT. To mend that, %s.",
+                *(len(unsolved), unsolved[0], _RECALCULATE),
+            )
 
     def rows(self) -> Iterator[Row]:
-        for line, cells in _records(self._sheet):
-            if line > self._header.line:
-                yield Row({name: cells[place] for name, place in zip(self.columns, self._places, strict=True)})
+        for row in self._rows:
+            cells = {name: row.get(place, Cell()) for name, place in zip(self.columns, self._places, strict=True)}
+            yield Row({name: cell.value for name, cell in cells.items()}, in_sheet=cells)
 
     def as_meant(self, row: Row) -> Row:
-        # A sheet shows 15 digits of a number, so 1.1 * 3 is 3.3 there and not 3.3000000000000003.
-        rounded = {name: float(f"{value:.15g}") for name, value in row.cells.items() if isinstance(value, float)}
-        return Row(row.cells | rounded)
+        texts = {}
+        for name, cell in row.in_sheet.items():
+            if fold(name) == "image" and cell.link:
+                texts[name] = self._linked_file(cell)
+            elif fold(name) in self._wanted:
+                if cell.unsolved:
+                    raise InvalidRequest(
+                        name, f"the formula in {cell.unsolved} has no calculated value; {_RECALCULATE}"
+                    )
+                texts[name] = cell.text
+        return Row(texts)
+
+    def _linked_file(self, cell: Cell) -> str:
+        """The link's target, unless the cell's own text leads to a file and is no mere label."""
+        text, target = cell.text.strip(), cell.link if "://" in cell.link else unquote(cell.link)
+        of_text, of_target = (self.folder / name.replace("\\", "/") for name in (text, target))
+        if not os.path.isfile(of_text):
+            return text if re.match(r"https?://", text, re.IGNORECASE) and not target.startswith(text) else target
+        if os.path.isfile(of_target) and not of_text.samefile(of_target):
+            raise InvalidRequest("image", f"the cell says {text}, but its link leads to {target}; mend one of them")
+        return text
 
 
-def _choose_sheet(book: calamine.CalamineWorkbook, wanted: Set[str], asked: str | None) -> tuple[str, Record]:
+def _choose_sheet(book: Workbook, wanted: Set[str], asked: str | None) -> tuple[str, Record]:
     """The sheet whose header has the most of the wanted columns, and that header. A tie is the user's to settle."""
-    sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
     if asked is None:
-        names = [sheet.name for sheet in sheets if sheet.visible == calamine.SheetVisibleEnum.Visible]
+        names = [name for name, visible in book.visible.items() if visible]
     else:
-        names = [sheet.name for sheet in sheets if fold(sheet.name) == fold(asked)]
+        names = [name for name in book.visible if fold(name) == fold(asked)]
         if not names:
-            listed = ", ".join(repr(sheet.name) for sheet in sheets)
-            raise InvalidRequest("--sheet", f"there is no sheet {asked!r}, only {listed}")
+            raise InvalidRequest("--sheet", f"there is no sheet {asked!r}, only {', '.join(map(repr, book.visible))}")
 
     headers = {}
     for name in names:
-        first_rows = islice(_records(book.get_sheet_by_name(name)), HEADER_WITHIN)
-        if sample := [Record(line, [as_text(value) for value in cells]) for line, cells in first_rows]:
+        if sample := list(_records(book.sheet(name, first_rows=HEADER_WITHIN))):
             _, headers[name] = find_header({"": sample}, wanted)
     if not headers:
         raise InvalidRequest("INPUT", "the workbook is empty" if asked is None else f"the sheet {asked!r} is empty")
@@ -83,14 +110,9 @@ def _choose_sheet(book: calamine.CalamineWorkbook, wanted: Set[str], asked: str 
     return best[0], headers[best[0]]
 
 
-def _records(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
-    """The rows that are not empty, each with its number."""
-    for line, cells in enumerate(sheet.iter_rows() if sheet.height else [], start=1):
-        if not all(map(is_blank, cells)):
-            yield line, [_as_shown(value) for value in cells]
-
-
-def _as_shown(value: Any) -> Any:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)  # a sheet has only doubles, and order 1042 must not reach the model as 1042.0
-    return None if value == "" else value
+def _records(sheet: Sheet) -> Iterator[Record]:
+    for line, row in sheet.rows.items():
+        texts = [""] * max(row)
+        for place, cell in row.items():
+            texts[place - 1] = cell.text
+        yield Record(line, texts)

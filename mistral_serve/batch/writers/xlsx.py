@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xlsxwriter
 from pydantic import TypeAdapter, ValidationError
@@ -15,6 +15,7 @@ from xlsxwriter.exceptions import FileCreateError
 from xlsxwriter.utility import xl_rowcol_to_cell
 
 from mistral_serve.batch.cells import as_text, is_nan
+from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.writers.columns import Cells, Column
 from mistral_serve.batch.writers.result import Result
 from mistral_serve.errors import InvalidRequest
@@ -46,12 +47,30 @@ def write_xlsx(path: Path, result: Result) -> None:
             items: book.add_sheet(items.name, dict.fromkeys([items.row_column, *keys], Column()) | items.columns)
             for items in result.added.item_lists(keys)
         }
-        for number, (answer, row) in enumerate(result.answered(), start=2):
+        for number, (answer, given) in enumerate(zip(result.answers(), result.table.rows(), strict=False), start=2):
+            row = _as_in_sheet(given)
             main.append(row | result.added.cells(answer), failed=bool(answer.error))
             for items, sheet in lists.items():
                 for cells in items.rows(answer):
                     sheet.append(row | {items.row_column: number} | cells)
         book.close()
+
+
+class _Formatted(NamedTuple):
+    number: float
+    number_format: str
+    text: str  # as it is shown
+
+
+def _as_in_sheet(row: Row) -> Cells:
+    """What comes from a workbook looks as it did there."""
+    cells = dict(row.cells)
+    for name, cell in row.in_sheet.items():
+        if cell.error:
+            cells[name] = cell.error
+        elif type(cell.value) in (int, float) and cell.number_format != "General":
+            cells[name] = _Formatted(cell.value, cell.number_format, cell.text)
+    return cells
 
 
 class _Book:
@@ -122,7 +141,9 @@ class _Sheet:
         for place, (name, column) in enumerate(self._columns.items()):
             score = cells.get(column.scored_by) if column.scored_by else None
             fill = DOUBTFUL_FILL if score is not None and score < DOUBTFUL else None
-            value, number_format = _typed(cells.get(name), column.format)
+            if isinstance(given := cells.get(name), _Formatted):
+                self._widths[place] = max(self._widths[place], len(given.text))
+            value, number_format = _typed(given, column.format)
             if name == column.scored_by:
                 number_format = "0.000"
             if failed and name == "error":
@@ -161,6 +182,9 @@ class _Sheet:
 
 def _typed(value: Any, schema_format: str | None) -> tuple[Any, str | None]:
     """What a cell holds, and its number format. What Excel would alter is written as text."""
+    if isinstance(value, _Formatted):
+        number, usual = _typed(value.number, None)
+        return number, usual if isinstance(number, str) else value.number_format
     if isinstance(value, str) and schema_format in _PARSERS:
         try:
             value = _PARSERS[schema_format].validate_python(value) if re.match(r"\d{4}-", value) else value

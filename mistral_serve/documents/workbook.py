@@ -1,0 +1,209 @@
+"""The cells of a workbook, as a person sees them. Only those that exist take memory.
+
+openpyxl parses them, but not by `load_workbook`. That gives a formula or its value and never both, makes an object for
+each place in a merged range, and refuses a whole file for a flaw in a font or a chart.
+"""
+
+import contextlib
+import datetime
+import re
+import zipfile
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+from xml.etree.ElementTree import Element, iterparse
+
+from openpyxl.packaging.relationship import get_dependents, get_rels_path
+from openpyxl.styles.numbers import BUILTIN_FORMATS
+from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
+from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._reader import WorkSheetParser
+from openpyxl.xml.constants import SHEET_MAIN_NS
+
+from mistral_serve.documents.limits import Refused
+from mistral_serve.documents.number_formats import date_parts, shown
+
+_MAIN = f"{{{SHEET_MAIN_NS}}}"
+_STRICT = "{http://purl.oclc.org/ooxml/spreadsheetml/main}"
+_TRUE = ("1", "true")
+_FORMATS = {
+    **BUILTIN_FORMATS,
+    **dict.fromkeys([*range(27, 32), 36, *range(50, 59)], "yyyy-mm-dd"),  # East Asia's dates and times
+    **dict.fromkeys(range(32, 36), "h:mm:ss"),
+    44: '"$"#,##0.00;"$"(#,##0.00);"$"-',  # openpyxl's lacks its semicolons
+}
+_LINK_FORMULA = re.compile(r'\s*HYPERLINK\(\s*"([^"]+)"\s*[,)]', re.IGNORECASE)
+
+
+class Cell(NamedTuple):
+    value: Any = None
+    number_format: str = "General"
+    error: str = ""  # such as #N/A
+    unsolved: str = ""  # the address of the formula that gives its value, if the file does not hold that value
+    link: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.error or shown(self.value, self.number_format)
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.error or self.unsolved) and (self.value is None or not str(self.value).strip())
+
+
+class Sheet:
+    def __init__(self) -> None:
+        self.rows: dict[int, dict[int, Cell]] = {}  # by the numbers of row and column, from 1, in order
+        self.merged: list[str] = []  # ranges such as A2:A5, whose value is in their first cell alone
+        self._lines: list[int] = []
+
+    def within(self, area: str, columns: list[int] | None = None) -> Iterator[tuple[dict[int, Cell], int]]:
+        """The places of a range in the rows that exist: those in `columns`, or else those that have a cell."""
+        left, top, right, bottom = range_boundaries(area)
+        if len(self._lines) != len(self.rows):
+            self._lines = sorted(self.rows)
+        for line in self._lines[bisect_left(self._lines, top) : bisect_right(self._lines, bottom)]:
+            row = self.rows[line]
+            yield from [(row, column) for column in columns or row if left <= column <= right]
+
+    def unmerge(self, below: int, columns: list[int]) -> None:
+        """Give a merged cell's value to each place that it covers, in a table whose header is in the row `below`."""
+        with _refusing():
+            for area in self.merged:
+                left, top, _, _ = range_boundaries(area)
+                if top > below:
+                    first = self.rows.get(top, {}).get(left, Cell())
+                    for row, column in self.within(area, columns):
+                        row[column] = first
+
+
+class Workbook:
+    def __init__(self, file: IO[bytes]) -> None:
+        if file.read(4) == b"\xd0\xcf\x11\xe0":
+            raise Refused("it is protected by a password, or is an old .xls file; save it as .xlsx, with no password")
+        self._paths: dict[str, str] = {}
+        self.visible: dict[str, bool] = {}  # by the name of each sheet that has cells
+        self._epoch, self._awaits_calculation = WINDOWS_EPOCH, False
+        with _refusing():
+            self._archive = zipfile.ZipFile(file)
+            book = next(part.Target for part in self._related("").values() if part.Type.endswith("/officeDocument"))
+            parts = self._related(book)
+            for tag, element in self._elements(book):
+                if tag == "sheet" and (part := parts.get(_relation(element))) and part.Type.endswith("/worksheet"):
+                    name = unescape(element.attrib["name"])
+                    self._paths[name], self.visible[name] = part.Target, element.get("state", "visible") == "visible"
+                elif tag == "workbookPr" and element.get("date1904") in _TRUE:
+                    self._epoch = MAC_EPOCH
+                elif tag == "calcPr":
+                    self._awaits_calculation = element.get("fullCalcOnLoad") in _TRUE
+            paths = {part.Type.rpartition("/")[2]: part.Target for part in parts.values()}
+            self._strings = list(self._read_strings(paths.get("sharedStrings")))
+            self._formats = self._read_formats(paths.get("styles"))
+
+    def sheet(self, name: str, first_rows: int | None = None) -> Sheet:
+        """Without its blank rows. Links and merged ranges come last in the file, so `first_rows` leaves them out."""
+        sheet, parser = Sheet(), WorkSheetParser(None, self._strings, data_only=True)
+        arrays: dict[str, Cell] = {}  # the ranges that one unsolved formula fills
+        with _refusing():
+            targets = self._related(self._paths[name])
+            for tag, element in self._elements(self._paths[name]):
+                if tag == "row":
+                    line, row = self._row(element, parser, arrays)
+                    if not all(cell.is_blank for cell in row.values()):
+                        sheet.rows.setdefault(line, {}).update(row)
+                    if len(sheet.rows) == first_rows:
+                        break
+                elif tag == "mergeCell":
+                    sheet.merged.append(element.attrib["ref"])
+                elif tag == "hyperlink" and (target := targets.get(_relation(element))):
+                    for row, column in sheet.within(element.attrib["ref"]):
+                        row[column] = row[column]._replace(link=target.Target)
+            for area, cell in arrays.items():
+                left, _, right, _ = range_boundaries(area)
+                for row, column in sheet.within(area, [*range(left, right + 1)]):
+                    row[column] = cell
+        sheet.rows = dict(sorted(sheet.rows.items()))
+        return sheet
+
+    def _row(self, element: Element, parser: Any, arrays: dict[str, Cell]) -> tuple[int, dict[int, Cell]]:
+        line, parsed = parser.parse_row(element)
+        row = {}
+        for source, found in zip(element, parsed, strict=True):
+            cell, formula = self._cell(found), source.find(f"{_MAIN}f")
+            if formula is not None:
+                # A program that cannot calculate stores nothing, or a zero and the wish to be calculated on opening.
+                missing = found["value"] is None and source.get("t") != "str"
+                if missing or (self._awaits_calculation and not found["value"]):
+                    cell = Cell(unsolved=f"{get_column_letter(found['column'])}{line}")
+                    if formula.get("t") == "array" and ":" in formula.get("ref", ""):
+                        arrays[formula.attrib["ref"]] = cell
+                if link := _LINK_FORMULA.match(formula.text or ""):
+                    cell = cell._replace(link=link[1])
+            if cell.value is not None or not cell.is_blank:
+                row[found["column"]] = cell
+        element.clear()
+        parser.row_dimensions.clear()
+        return line, row
+
+    def _cell(self, found: dict[str, Any]) -> Cell:
+        value, number_format = found["value"], self._formats.get(found["style_id"], "General")
+        if found["data_type"] == "e":
+            return Cell(error=value or "")
+        if isinstance(value, str):
+            value = unescape(value) or None
+        elif value is not None and found["data_type"] == "n":
+            # A sheet has only doubles, and order 1042 must not become 1042.0.
+            value = int(value) if float(value).is_integer() and abs(value) < 2**53 else float(value)
+            if parts := date_parts(number_format):
+                try:
+                    value = from_excel(value, self._epoch, timedelta="elapsed" in parts)
+                except (OverflowError, ValueError):  # no day has this number
+                    number_format = "General"
+        if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+            value = value.date()
+        return Cell(value, number_format)
+
+    def _read_strings(self, path: str | None) -> Iterator[str]:
+        for tag, element in self._elements(path):
+            if tag == "si":
+                yield "".join(text.text or "" for text in [*element.findall("{*}t"), *element.findall("{*}r/{*}t")])
+                element.clear()
+
+    def _read_formats(self, path: str | None) -> dict[int, str]:
+        """The number format of each style."""
+        codes, styles = dict(_FORMATS), []
+        for tag, element in self._elements(path):
+            if tag == "numFmts":
+                codes |= {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in element}
+            elif tag == "cellXfs":
+                styles = [int(style.get("numFmtId", 0)) for style in element]
+        return {index: codes.get(number, "General") for index, number in enumerate(styles)}
+
+    def _related(self, path: str) -> dict[str, Any]:
+        listing = get_rels_path(path)
+        return {part.Id: part for part in get_dependents(self._archive, listing)} if self._has(listing) else {}
+
+    def _has(self, path: str | None) -> bool:
+        return path in self._archive.NameToInfo
+
+    def _elements(self, path: str | None) -> Iterator[tuple[str, Element]]:
+        """Each as it ends, with its plain name. A part that is not there has none."""
+        if not path or not self._has(path):
+            return
+        with self._archive.open(path) as part:
+            for _, element in iterparse(part):
+                element.tag = element.tag.replace(_STRICT, _MAIN)
+                yield element.tag.removeprefix(_MAIN), element
+
+
+def _relation(element: Element) -> str:
+    return next((value for name, value in element.items() if name.endswith("}id")), "")
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile, the XML parser and openpyxl raise a dozen kinds on damaged bytes
+        raise Refused(f"it is damaged, or is no .xlsx file ({error!r:.100})") from None
