@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from PIL import Image
 
@@ -39,12 +40,17 @@ class Document:
                 await page.pixels.check()
 
 
+class Notes(dict[str, Any]):
+    """What holds for a whole file, shared by all its readers. A plain dict cannot be referred to weakly."""
+
+
 @dataclass(eq=False)
 class Reader(ABC):
     """Reads one file of one request, or raises `Refused`. It runs in the event loop, so slow work goes to workers."""
 
     data: bytes
     limits: Limits
+    notes: Notes = field(default_factory=Notes)
 
     @staticmethod
     @abstractmethod

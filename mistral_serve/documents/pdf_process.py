@@ -62,15 +62,17 @@ class _Worker:
             start_new_session=True,
         )
         self.end = weakref.finalize(self, _end, self._process, os.getpid())
+        self._held: bytes | None = None  # the last job's file, which is not sent again for its next page
 
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def run(self, job: dict[str, Any], data: bytes) -> tuple[Any, bytes]:
         jobs, answers = self._process.stdin, self._process.stdout
+        held, self._held = data is self._held, data
         with contextlib.suppress(BrokenPipeError):
-            jobs.write(json.dumps({**job, "bytes": len(data)}).encode() + b"\n")
-            jobs.write(data)
+            jobs.write(json.dumps({**job, "bytes": None if held else len(data)}).encode() + b"\n")
+            jobs.write(b"" if held else data)
             jobs.flush()
         line = answers.readline()
         if not line.endswith(b"\n"):

@@ -42,14 +42,15 @@ def serve(memory: int) -> None:
 
     while line := jobs.readline():
         job = json.loads(line)
-        data = jobs.read(job["bytes"])
+        if job["bytes"] is not None:  # or it is for the last job's file
+            data = jobs.read(job["bytes"])
         _set_alarms(job["seconds"], job["cpu_seconds"])
         answer, pixels = _answer(job["task"], data, job["arguments"])
         _set_alarms(0, 0)
         answers.write(json.dumps({**answer, "bytes": len(pixels)}).encode() + b"\n")
         answers.write(pixels)
         answers.flush()
-        del data, pixels  # an idle process holds no file
+        del pixels
 
 
 def _set_alarms(seconds: float, cpu_seconds: float) -> None:

@@ -2,9 +2,10 @@
 
 import hashlib
 import weakref
+from collections import deque
 from collections.abc import Mapping
 
-from mistral_serve.documents.document import Document, Reader
+from mistral_serve.documents.document import Document, Notes
 from mistral_serve.documents.fetch import fetch_file, fetch_files, file_parts
 from mistral_serve.documents.limits import Limits, Refused, blaming
 from mistral_serve.documents.readers import reader_for
@@ -15,8 +16,10 @@ from mistral_serve.settings import Settings
 
 Documents = Mapping[FieldPath, Document]  # by the place of each file in its request
 
-# Requests share the bytes of one file. A batch job has a request in flight for each of a document's next hundred pages.
-_LATEST_READERS: weakref.WeakValueDictionary[bytes, Reader] = weakref.WeakValueDictionary()
+# Requests share the bytes of one file, and what is known of them. A batch job has a request in flight for each of a
+# document's next hundred pages, and none of them should go through the whole file.
+_IN_FLIGHT: weakref.WeakValueDictionary[bytes, Notes] = weakref.WeakValueDictionary()
+_BEING_PAGED: deque[Notes] = deque(maxlen=1)  # stays alive even when all its pages in flight end together
 
 
 async def read_documents(request: ChatRequest, settings: Settings, longest_side: int) -> Documents:
@@ -34,15 +37,19 @@ async def read_documents(request: ChatRequest, settings: Settings, longest_side:
 
 
 async def read_document(data: bytes, limits: Limits, name: str = "", only_page: int = 0) -> Document:
-    digest = await TEXT_WORKERS.run(len(data), lambda: hashlib.sha256(data).digest())
-    earlier = _LATEST_READERS.get(digest)
-    reader = _LATEST_READERS[digest] = reader_for(earlier.data if earlier else data, limits)
+    reader = reader_for(data, limits)
+    reader.notes = _IN_FLIGHT.setdefault(data, reader.notes)
+    reader.data = reader.notes.setdefault("data", data)
+    if only_page:
+        _BEING_PAGED.append(reader.notes)
+    if "digest" not in reader.notes:
+        reader.notes["digest"] = await TEXT_WORKERS.run(len(data), lambda: hashlib.sha256(data).digest())
     count = await reader.count()
     if only_page > count:
         raise Refused(f"there is no page {only_page:,}; the file ends with page {count:,}")
     limits.add_pages(1 if only_page else count)
     numbers = [only_page] if only_page else list(range(1, count + 1))
-    return Document(name, digest, dict(zip(numbers, await reader.pages(numbers), strict=True)))
+    return Document(name, reader.notes["digest"], dict(zip(numbers, await reader.pages(numbers), strict=True)))
 
 
 async def count_pages(source: str | bytes, settings: Settings) -> int:

@@ -2,14 +2,16 @@
 
 import base64
 import os
+import random
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mistral_serve import InvalidRequest
 from testbed import pictures
-from testbed.documents import encrypted, filled, pdf
+from testbed.documents import encrypted, filled, pdf, stream
 from tests.batch.files import column, read_csv, read_jsonl
 from tests.support.sharing import variant
 
@@ -88,6 +90,20 @@ def test_per_page_gives_a_row_for_each_page_of_any_number(batch, answer, scans, 
     assert [row["generated_text"] for row in rows] == [*(answer(page, "Total?") for page in seen), None]
     assert "password" in rows[-1]["error"]
     assert summary.reused == 1  # the photo asks the same either way
+
+
+def test_a_document_is_not_gone_through_again_for_each_of_its_pages(batch, tmp_path):
+    """By the bytes that this process writes, which include those sent to pdfium."""
+
+    def written(pages):
+        ballast = stream(random.Random(0).randbytes(2 << 20))
+        (tmp_path / "a.pdf").write_bytes(pdf(*[filled("1 0 0")] * pages, extra=[ballast], box="0 0 600 1"))
+        before = psutil.Process().io_counters()
+        assert batch("a.pdf", f"{pages}.jsonl", prompt="?", per_page=True, max_tokens=1).asked == pages
+        after = psutil.Process().io_counters()
+        return after.write_chars - before.write_chars
+
+    assert written(16) < 3 * written(2)
 
 
 def test_pages_are_resumed_and_those_of_a_replaced_file_are_redone(batch, scans, tmp_path):

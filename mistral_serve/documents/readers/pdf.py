@@ -46,9 +46,11 @@ class Pdf(Reader):
         return data.startswith(b"%PDF-") or bool(_START.match(data) and not is_other)
 
     async def count(self) -> int:
-        if await TEXT_WORKERS.run(len(self.data), _is_cut_off, self.data):
-            raise Refused("the PDF is cut off, so pages or later changes may be missing; get the whole file")
-        return await self._read("count")
+        if "count" not in self.notes:
+            if await TEXT_WORKERS.run(len(self.data), _is_cut_off, self.data):
+                raise Refused("the PDF is cut off, so pages or later changes may be missing; get the whole file")
+            self.notes["count"] = await self._read("count")
+        return self.notes["count"]
 
     async def pages(self, numbers: list[int]) -> list[Page]:
         pages = []
