@@ -72,6 +72,11 @@ def _answer(task: str, data: bytes, arguments: list[Any]) -> tuple[dict[str, Any
     return {"result": result}, pixels
 
 
+def _stored_text(document: Any, number: int) -> Answer:
+    with _page(document, number) as page:
+        return page.get_textpage().get_text_bounded(), b""
+
+
 def _count(document: Any) -> Answer:
     return len(document), b""
 
@@ -91,7 +96,7 @@ def _draw(document: Any, number: int, width: int, height: int) -> Answer:
         return None, draw(page, fields, width, height)
 
 
-_TASKS: dict[str, Any] = {"count": _count, "describe": _describe, "draw": _draw}
+_TASKS: dict[str, Any] = {"count": _count, "describe": _describe, "draw": _draw, "stored_text": _stored_text}
 
 
 @contextlib.contextmanager

@@ -63,6 +63,10 @@ class Pdf(Reader):
             pages.append(Page(text, pixels))
         return pages
 
+    async def stored_text(self, number: int) -> str:
+        """As pdfium gives it, seen or not. A batch job tells by it whether an old answer had the same text."""
+        return await self._read("stored_text", number)
+
     async def _check(self, number: int, size: Size) -> None:
         """Draw the page once. Only a slow one is kept, since drawing it again would hold up everyone's pictures."""
 
