@@ -122,6 +122,24 @@ def test_a_journal_keeps_its_answers_however_a_row_names_its_file(files, no_mode
     assert output.read_bytes() == written
 
 
+@pytest.mark.parametrize(
+    ("arguments", "redone"),
+    [("sheet.xlsx sheet-out.jsonl", [3, 4]), ("inbox inbox.jsonl --prompt Total?", [2, 5, 6])],
+    ids=["02134 and 15%", "white letters, a superfine fax and unseen text"],
+)
+def test_only_what_is_read_differently_is_redone(files, monkeypatch, capsys, arguments, redone):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("c2017e8") / "jobs", files / "jobs"))
+    output = Path(arguments.split()[1])
+    saved = len(journaled_rows(output))
+    command = f"batch {arguments} --model ../tiny --dtype float32 --temperature 0 --max-tokens 2".split()
+
+    with mock.patch.dict(os.environ):
+        assert [main(command), main(command)] == [0, 0]
+
+    assert sorted(journaled_rows(output)[saved:]) == redone
+    assert capsys.readouterr().err.count(f"Redid {len(redone)} that had a saved answer") == 1
+
+
 def test_an_answer_from_the_first_page_of_a_longer_tiff_is_redone(files):
     """That release read no further. Its answer for a TIFF of one page stands."""
     job = Job(files / "faxes", files / "faxes" / "out.jsonl", "Total?", options={"temperature": 0, "max_tokens": 2})

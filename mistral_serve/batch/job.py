@@ -19,8 +19,9 @@ from mistral_serve.batch.answerer import AnswerAll, Answerer, Outcome
 from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import Job, shared_request
 from mistral_serve.batch.cells import as_text
+from mistral_serve.batch.earlier_reading import read_differently
 from mistral_serve.batch.fingerprint import RowKeys
-from mistral_serve.batch.journal import Entry, Journal, Source
+from mistral_serve.batch.journal import READING, Entry, Journal, Source
 from mistral_serve.batch.ledger import Ledger
 from mistral_serve.batch.links import Versions, urls_in
 from mistral_serve.batch.prompts import Prompter, Question
@@ -54,9 +55,7 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
 
     with _storage_errors(job), closing(Journal(job.output)) as journal, closing(Ledger()) as ledger:
         _plan(ledger, table, job.limit, question_of, keys)
-        versions = Versions(journal.entries())
-        versions.ask_hosts((url for _, question in ledger.to_do() for url in urls_in(question.messages)), settings)
-        reused = ledger.reuse(journal.entries(), lambda entry: entry.holds_for(request) and versions.hold_for(entry))
+        reused = _reuse(ledger, journal, work)
         summary = Summary(job.output, reused, table.left_out)
         source = _source(job, table)
         if kept := journal.set_aside_other_results(source, reused):
@@ -106,6 +105,20 @@ def _plan(
             ledger.settle(number, Answer(error=str(error), code=error.code))
 
 
+def _reuse(ledger: Ledger, journal: Journal, work: Work) -> int:
+    """A key has a file's bytes or its URL, but neither how the bytes are read nor what is behind the URL."""
+    versions = Versions(journal.entries())
+    versions.ask_hosts((url for _, question in ledger.to_do() for url in urls_in(question.messages)), work.settings)
+    earlier = {entry.key for entry in journal.entries() if entry.reading < READING}
+    changed = read_differently(ledger.questions(earlier), work.folder, work.settings)
+
+    def holds(entry: Entry) -> bool:
+        read_alike = entry.reading >= READING or entry.key not in changed
+        return read_alike and entry.holds_for(work.shared) and versions.hold_for(entry)
+
+    return ledger.reuse(journal.entries(), holds)
+
+
 def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal, summary: Summary) -> None:
     started = time.monotonic()
     with tqdm(
@@ -126,7 +139,8 @@ def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal
             if not ledger.settle(row, answer):
                 return  # a worker that dies has its rows sent again
             if not answer.error:
-                journal.record(Entry(row=row, key=key, max_tokens=work.shared.max_tokens, **dict(answer)))
+                limit = work.shared.max_tokens
+                journal.record(Entry(row=row, key=key, max_tokens=limit, reading=READING, **dict(answer)))
             summary.asked += 1
             summary.tokens += answer.tokens
             summary.prompt_tokens += answer.prompt_tokens

@@ -19,6 +19,7 @@ from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas import ChatRequest
 
 FORMAT_VERSION = 1
+READING = 2  # goes up when the same bytes of a file give the model something else
 _HEADER = json.dumps({"format": "mistral-serve batch journal", "version": FORMAT_VERSION}).encode() + b"\n"
 
 
@@ -28,6 +29,7 @@ class Entry(Answer):
     row: int
     key: str  # a digest of all that decides the answer, apart from max_tokens
     max_tokens: int | None
+    reading: int = 1
     # A line may lack an answer's other fields, and a release that does not know one passes over it.
     generated_text: str
     finish_reason: str

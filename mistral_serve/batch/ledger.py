@@ -6,7 +6,7 @@ nothing behind. What must outlive the run is in the journal.
 
 import pickle
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from mistral_serve.batch.answers import Answer
 from mistral_serve.batch.journal import Entry
@@ -56,6 +56,10 @@ class Ledger:
     def asked(self, row: int) -> tuple[str, Question]:
         key, question = self._db.execute("SELECT key, question FROM asked WHERE row = ?", (row,)).fetchone()
         return key, pickle.loads(question)
+
+    def questions(self, keys: Container[str]) -> Iterator[tuple[str, Question]]:
+        rows = self._db.execute("SELECT key, question FROM asked ORDER BY row")
+        return ((key, pickle.loads(question)) for key, question in rows if key in keys)
 
     def to_do(self) -> Iterator[tuple[int, Question]]:
         rows = self._db.execute(f"SELECT row, question {_TO_DO} ORDER BY row")
