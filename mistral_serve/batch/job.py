@@ -56,12 +56,10 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
     with _storage_errors(job), closing(Journal(job.output)) as journal, closing(Ledger()) as ledger:
         _plan(ledger, table, job.limit, question_of, keys)
         reused = _reuse(ledger, journal, work)
-        summary = Summary(job.output, reused, table.left_out)
+        summary = Summary(job.output, reused, table.left_out, ledger.count_outdated())
         source = _source(job, table)
         if kept := journal.set_aside_other_results(source, reused):
-            log.warning("%s held the results of another input, which are now in %s.", job.output, kept)
-        else:
-            summary.redone = ledger.count_outdated()
+            log.warning("%s has results that this run will not give again, so it is kept as %s.", job.output, kept)
 
         if to_do := ledger.count_to_do():
             if reused:

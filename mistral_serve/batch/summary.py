@@ -49,7 +49,7 @@ class Summary:
         ]
         if self.redone:
             lines.append(
-                f"Redid {self.redone:,} that had a saved answer: the row, its file or an option has changed, or it is "
+                f"Redid {self.redone:,} that had a saved answer: the input or an option has changed, or it is "
                 "now read differently."
             )
         if self.left_out:

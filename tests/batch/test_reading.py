@@ -102,7 +102,14 @@ def test_a_letterhead_that_names_a_column_is_not_the_header(batch, answer, tmp_p
     assert column(tmp_path / "out.jsonl") == [answer("01.03. Rent")]
 
 
-@pytest.mark.parametrize("text", ["id,prompt\n1,prompt,stray\n2,Hi\n", ",id,prompt\n0,1,prompt\n1,2,Hi\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,prompt\n1,prompt,stray\n2,Hi\n",
+        ",id,prompt\n0,1,prompt\n1,2,Hi\n",
+        "id,prompt,1,2,3\n1,Hi,3,2,1\n2,Ho,1,2,3\n",
+    ],
+)
 def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path, text):
     save(tmp_path / "in.csv", text)
     assert [row.cells["id"] for row in opened(tmp_path / "in.csv").rows()] == ["1", "2"]

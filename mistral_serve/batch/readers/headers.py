@@ -43,7 +43,7 @@ def require_one_table(above: list[Record], header: Record, below: Iterable[Recor
     names = {fold(cell) for cell in header.cells} - {""}
     _require_titles(above, header, names, wanted)
     for record in below:
-        if _is_another_header(record, header, names):
+        if _is_another_header(record, header, names) and record.names(wanted):
             raise InvalidRequest(
                 "INPUT",
                 f"line {record.line} is a second header, with other columns than line {header.line}; put all rows "
