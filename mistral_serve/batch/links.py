@@ -62,9 +62,9 @@ class Versions:
 
     def ask_hosts(self, urls: Iterable[str], settings: Settings) -> None:
         if self._latest and (known := dict.fromkeys(url for url in urls if _name(url) in self._latest)):
-            log.info("Asking whether the files behind %s links have changed.", len(known))
+            log.info("Asking whether linked files have changed (%s in all).", len(known))
             if silent := wait_for(self._ask(known, settings)):
-                log.info("%s links have expired or got no reply, so their saved answers stay.", silent)
+                log.info("Links that have expired or got no reply keep their saved answers (%s in all).", silent)
 
     async def _ask(self, urls: Iterable[str], settings: Settings) -> int:
         failures, silent = Counter[str](), 0

@@ -51,7 +51,7 @@ def test_a_formula_with_no_value_fails_the_rows_that_need_it(batch, tmp_path, ca
     first, second = column(tmp_path / "out.jsonl", "error")
     assert first is None
     assert second.startswith("net: the formula in A3 has no calculated value")
-    assert "3 formulas, from B2 on" in caplog.text
+    assert "empty in OUTPUT (B2 and 2 more)" in caplog.text
 
 
 @pytest.mark.parametrize("calculated", [False, True])

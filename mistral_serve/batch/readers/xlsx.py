@@ -49,10 +49,8 @@ class XlsxTable(Table):
         self.columns = list(self.headers)
         self._rows = [row for line, row in sheet.rows.items() if line > header.line]
         if unsolved := [cell.unsolved for row in self._rows for cell in row.values() if cell.unsolved]:
-            log.warning(
-                "%s formulas, from %s on, have no calculated value and are empty in OUTPUT. To mend that, %s.",
-                *(len(unsolved), unsolved[0], _RECALCULATE),
-            )
+            cells = unsolved[0] + (f" and {len(unsolved) - 1:,} more" if unsolved[1:] else "")
+            log.warning("Formulas with no calculated value are empty in OUTPUT (%s); %s.", cells, _RECALCULATE)
 
     def rows(self) -> Iterator[Row]:
         for row in self._rows:
