@@ -103,7 +103,7 @@ def test_the_outer_layers_reach_the_engine_only_through_llm_and_entry_points_not
 
 def test_no_module_touches_a_private_name_of_another():
     def is_private(name):
-        return name.startswith("_") and not name.startswith("__")
+        return name.startswith("_") and not name.startswith("__") and name != "_replace"  # public on a NamedTuple
 
     found = []
     for module, tree in MODULES.items():

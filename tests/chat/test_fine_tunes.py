@@ -77,7 +77,7 @@ def mistrals(version, messages, **options):
         pytest.param(11, None, marks=pytest.mark.slow),
         (13, None),
         pytest.param(7, None, marks=pytest.mark.slow),
-        (11, models.MISTRAL_TEMPLATE),
+        pytest.param(11, models.MISTRAL_TEMPLATE, marks=pytest.mark.slow),
         pytest.param(13, models.MISTRAL_TEMPLATE, marks=pytest.mark.slow),
     ],
     ids=lambda value: {None: "with tools", models.MISTRAL_TEMPLATE: "without"}.get(value),

@@ -31,7 +31,7 @@ def test_a_pydantic_class():
     ]
 
 
-@pytest.mark.parametrize("choices", [["cash", "card"], ["card", "cash"]])
+@pytest.mark.parametrize("choices", [pytest.param(["cash", "card"], marks=pytest.mark.slow), ["card", "cash"]])
 def test_the_order_of_an_enum_does_not_choose_the_answer(demo_llm, choices):
     receipt = draw([("Harbour Cafe", ""), ("Soup", "6.25"), ("TOTAL", "6.25"), (f"Paid by {choices[1]}", "")], 255)
     question = {"type": "text", "text": "Read this receipt. Give the shop, the total and how it was paid, as JSON."}

@@ -89,6 +89,7 @@ def test_a_bad_setting_stops_the_start(settings, error):
     ],
     ids=["word", "colour"],
 )
+@pytest.mark.runtime
 def test_in_nf4_the_demo_model_reads_a_word_and_a_colour(demo_llm, picture, prompt, expected):
     request = RequestObjects(prompt=prompt, image_urls=pictures.data_url(picture), max_tokens=16)
 

@@ -21,7 +21,11 @@ def app():
     model.finalize()
 
 
-@pytest.mark.parametrize("total", [NUMBER, {"anyOf": [TEXT, NULL]}], ids=["a number", "a string or null"])
+@pytest.mark.parametrize(
+    "total",
+    [NUMBER, pytest.param({"anyOf": [TEXT, NULL]}, marks=pytest.mark.runtime)],
+    ids=["a number", "a string or null"],
+)
 def test_seven_of_eight_invoices_give_the_right_record(app, total):
     schema = json.dumps(record(number=TEXT, customer=TEXT, total=total))
     prompts = [f"Extract the invoice number, the customer and the total.\n\n{text}" for text, _ in INVOICES]

@@ -15,7 +15,8 @@ from tests.kernels.variants import TARGETS, noise, variant, worst_row
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=TARGETS)
+# Where a variant must be emulated it takes long to build, so only one of CI's two runs has those.
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.runtime] * ("512" in name)) for name in TARGETS])
 def matmuls(request):
     return variant(request.param)
 

@@ -38,7 +38,8 @@ def run(script, home, *arguments):
 @pytest.mark.parametrize(
     "cases",
     [
-        ("matmul/bfloat16", "fused/bfloat16", "attention/bfloat16"),
+        pytest.param(("matmul/bfloat16", "fused/bfloat16", "attention/bfloat16"), marks=pytest.mark.runtime),
+        pytest.param(("matmul/bfloat16", "fused/bfloat16", "attention/bfloat16"), marks=pytest.mark.slow),
         pytest.param(
             ("tilings/bfloat16", "faults/bfloat16", "matmul/float16", "fused/float16", "attention/float16"),
             marks=pytest.mark.slow,
@@ -47,6 +48,7 @@ def run(script, home, *arguments):
     ids=str,
 )
 def test_each_compiled_kernel_gives_its_twins_values(tmp_path, cases):
+    """`make test-runtime` has the container's Triton, and `make test-slow` the newest."""
     run("twins", tmp_path, *cases)
 
 
