@@ -96,6 +96,7 @@ def test_no_character_is_lost_but_the_marks_of_what_is_formatted(text):
         'Use "*" or "*".', "a.*, b.*, c", "f(*args, **kwargs)", "__init__ and _a_", "***", "___", "~~5~~", "~~~ a ~~~",
         "It`s Bob`s", "&lt; &amp; &#65;", "List<String>", "Ada <ada@a.test>", "> 5", ">= 5", ">>> f()", "#",
         "# of items", "## C #", "Total\n===", "a:\n  b:   1", "[a](javascript:f())", "[a](/metrics)", "[1]: Smith",
+        "rm *test*", 'find . -name "*log*"', "5 *3* 2", "2 **3** 2",
         "[a](http\u017f://a.test)", "![a](data:image/png;base64,AA)", "[](https://a.test)", '[a](https://a.test "b")',
     ],
 )  # fmt: skip
@@ -107,9 +108,9 @@ def test_what_need_not_be_a_mark_stays_as_it_was_written(text):
     ("text", "part"),
     [
         ("**Total:** 5", "<strong>Total:</strong> 5"),
-        ("(**-5%**), *so*.", "(<strong>-5%</strong>), <em>so</em>."),
+        ("(**-5%**), *so*.", "(<strong>-5%</strong>), *so*."),
         ("***Both***", "<em><strong>Both</strong></em>"),
-        ("**A *b* `c*`**'s", "<strong>A <em>b</em> <code>c*</code></strong>'s"),
+        ("**A *b* `c*`**'s", "<strong>A *b* <code>c*</code></strong>'s"),
         ("这是**重点**内容", "<strong>重点</strong>"),
         ("# Title\n### 1. Step", "<h1>Title</h1>\n<h3>1. Step</h3>"),
         ("Steps:\n1. a\n   - b", '<ul>\n<li><span class="mark">-</span><p>b</p>'),

@@ -14,6 +14,14 @@ RESTORE = """async ({ localStorage: chats, indexedDB: { name, version, files } }
     };
     await new Promise((resolve) => (opening.onsuccess = resolve));
 }"""
+FILL_STORAGE = """() => {
+    const key = "mistral-serve:/:chat:c";
+    for (let size = 1 << 23; size; size >>= 1) {
+        try {
+            localStorage[key] += " ".repeat(size);
+        } catch {}
+    }
+}"""
 
 
 def restore(visitor, storage):

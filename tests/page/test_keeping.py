@@ -10,16 +10,8 @@ from playwright.sync_api import expect
 
 from testbed import pictures
 from tests.http.helpers import wait_until
-from tests.page.stored import VERSION_1, chat_with, restore
+from tests.page.stored import FILL_STORAGE, VERSION_1, chat_with, restore
 
-FILL_STORAGE = """() => {
-    const key = "mistral-serve:/:chat:c";
-    for (let size = 1 << 23; size; size >>= 1) {
-        try {
-            localStorage[key] += " ".repeat(size);
-        } catch {}
-    }
-}"""
 FULL_DISK = """() => {
     const { put } = IDBObjectStore.prototype;
     IDBObjectStore.prototype.put = () => { throw new DOMException("full", "QuotaExceededError"); };
@@ -83,6 +75,7 @@ def test_a_system_prompt_or_a_schema_outlasts_other_chats_the_example_and_clear(
     visitor.page.get_by_role("button", name="Try an extraction").click()
     expect(visitor.chats).to_contain_text(["Read this receipt", "Be brief.", "it up."])
     expect(visitor.chats).to_have_count(3)
+    expect(visitor.page.get_by_label("System prompt")).to_have_value("")
     visitor.button("Be brief.").click()
     expect(schema).to_have_value(own)
 
@@ -107,6 +100,8 @@ def test_a_sample_record_is_offered_the_schema_that_it_implies(visit, url):
     visitor.button("Bring back the last one").click()
     expect(field).to_have_value(json.dumps(sample))
     expect(visitor.page.get_by_role("dialog").get_by_text("Use the schema that it implies")).to_be_visible()
+    field.fill('{"type": "Array", "items": {"type": "string"}}')  # a mistake, which the server names
+    expect(visitor.page.get_by_role("dialog").get_by_text("Use the schema that it implies")).to_be_hidden()
 
 
 @pytest.mark.parametrize("full", [FILL_STORAGE, FULL_DISK], ids=["chats", "files"])

@@ -1,9 +1,11 @@
 """One chat in two tabs."""
 
+import pytest
 from playwright.sync_api import expect
 
 from testbed import pictures
 from tests.http.helpers import is_idle, wait_until
+from tests.page.stored import FILL_STORAGE, chat_with
 from tests.page.visitor import Visitor
 
 # While a person makes up their mind, the tab is deaf, and the other tab's saves queue up for it.
@@ -67,3 +69,25 @@ def test_a_chat_that_is_deleted_while_another_tab_answers_in_it_is_gone_in_both(
     expect(first.chats).to_have_text(["Later."])
     assert "Go on." not in second.page.evaluate("JSON.stringify(localStorage)")
     assert second.count_files() == 0
+
+
+@pytest.mark.parametrize("other_tab", ["leaves", "types"])
+def test_a_turn_that_full_storage_could_not_keep_outlasts_what_another_tab_does(visit_stored, other_tab):
+    first = visit_stored(chat=chat_with("Old."))
+    first.button("New chat").click()
+    wait_until(lambda: first.page.evaluate("localStorage.length") == 2)
+    second = Visitor(first.page.context.new_page(), first.page.url)
+    first.page.evaluate(FILL_STORAGE)
+    first.ask("Precious. " * 20)
+    expect(first.page.locator("#unsaved")).to_contain_text("storage is full")
+
+    if other_tab == "leaves":
+        second.button("Well?").click()
+    else:
+        second.prompt.fill("Later.")
+        expect(second.page.locator("#unsaved")).to_contain_text("storage is full")
+    second.delete("Well?")
+
+    expect(first.prompt).to_have_value("Later." if other_tab == "types" else "")
+    wait_until(lambda: "Precious." in second.page.evaluate("JSON.stringify(localStorage)"))
+    expect(first.questions).to_contain_text(["Precious."])

@@ -32,8 +32,9 @@ _BLOCKS = {  # each rule, and how its first line must look
     "list": (rules_block.list_block, r"\S+\s+\S"),
 }
 _UNSPACED = "\u3000-\u9fff\uac00-\ud7af\uff00-\uffef"  # Chinese, Japanese and Korean
-_OPENS = re.compile(rf"""(?<![^\s(\["'“‘«—])\*{{1,3}}\w|(?<![^\s({_UNSPACED}])\*{{2,3}}[^*./\\)]""")
-_CLOSES = re.compile(rf"""(?<![/\\(])(\*[.,:;!?)\]"'”»]*(?!\S)|\*{{2,3}}(?![^\W{_UNSPACED}]|\*))""")
+# Never one star, since italics look just like the pattern in `rm *test*`. Nor the powers in 2 **3** 2.
+_OPENS = re.compile(rf"""(?!(?<=\d )\*+\d)((?<![^\s(\["'“‘«—])\*{{2,3}}\w|(?<![^\s({_UNSPACED}])\*{{2,3}}[^*./\\)])""")
+_CLOSES = re.compile(rf"""(?<![/\\(])\*{{2,3}}(?![^\W{_UNSPACED}]|\*)""")
 # To no other address: a relative one would lead into this server.
 _LINK = re.compile(r"(?:(?<!\S)!)?\[([^\s\[\]][^\[\]]*)\]\(((?ai:https?://|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)")
 

@@ -124,7 +124,9 @@ function save() {
   unsaved.clear();
 }
 
-onSaveInOtherTab((id, saved) => {
+onSaveInOtherTab((id, saved, before) => {
+  // The other tab cleared away what it took for an empty chat. It has not seen what we could not save yet.
+  if (!saved && before && isUnused(before) && chats.has(id) && !isUnused(chats.get(id))) return saveSoon(id);
   // A tab that is answering goes on saving until it hears of the deletion.
   if (!saved || deleted.has(id)) return deleteChat(id);
   if (!chats.has(id)) chats.set(id, saved);

@@ -44,6 +44,7 @@ $("example-schema").onclick = () => {
 $("start-with-example").onclick = async () => {
   const receipt = await drawReceipt();
   if (!isUnused(chat)) newChat();
+  chat.options = { schema: chat.options.schema }; // another chat's system prompt or limit would spoil it
   chat.draft.text = QUESTION;
   setSchema(SCHEMA);
   attach([receipt]);

@@ -10,8 +10,13 @@ export function merge(ours, saved, writing) {
     return usedLast || progressOf(turn) > 0; // else it was refused, and the other tab has taken it back
   };
   const ahead = ours.turns.filter((turn) => turn === writing || isAhead(turn));
+  const seen = new Set((usedLast ? ours : saved).turns.map((turn) => turn.id));
   for (const turn of ahead) turns.set(turn.id, turn);
   Object.assign(ours, usedLast ? {} : saved, { turns: [...turns.values()] });
+  // No arrow would lead to an answered turn that follows the last on screen, and that the tab used last never saw.
+  for (const turn of ours.turns) {
+    if (turn.parent === ours.last && !seen.has(turn.id) && progressOf(turn) > 0) ours.last = turn.id;
+  }
   return usedLast || ahead.length > 0;
 }
 

@@ -6,7 +6,8 @@ const SHAPES = ["$ref", "allOf", "anyOf", "const", "enum", "oneOf", "properties"
 const typeOf = (value) => (value === null ? "null" : Array.isArray(value) ? "array" : typeof value);
 const isObject = (value) => typeOf(value) === "object";
 const hasType = ({ type }) => [type].flat().every((name) => TYPES.includes(name));
-const isSchema = (value) => isObject(value) && (hasType(value) || SHAPES.some((key) => key in value));
+const isMistyped = (value) => "type" in value && Object.keys(value).every((key) => ["type", "items"].includes(key));
+const isSchema = (value) => isObject(value) && (hasType(value) || isMistyped(value) || SHAPES.some((key) => key in value));
 
 /** As text, or nothing if `text` is no sample. */
 export function impliedSchema(text) {

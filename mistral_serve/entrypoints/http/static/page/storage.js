@@ -33,10 +33,10 @@ export function forgetChat(id) {
   } catch {} // then it was never stored
 }
 
-/** The listener gets the chat's id, and the chat unless it was deleted. */
+/** The listener gets the chat's id, the chat unless it was deleted, and the chat as it was stored before. */
 export function onSaveInOtherTab(listener) {
-  addEventListener("storage", ({ key, newValue }) => {
-    if (key?.startsWith(CHAT)) listener(key.slice(CHAT.length), JSON.parse(newValue));
+  addEventListener("storage", ({ key, newValue, oldValue }) => {
+    if (key?.startsWith(CHAT)) listener(key.slice(CHAT.length), JSON.parse(newValue), JSON.parse(oldValue));
   });
 }
 
