@@ -22,6 +22,7 @@ def expected(llm, *messages):
     return llm.chat(messages, max_tokens=6, temperature=0).text + "\n"
 
 
+@pytest.mark.slow
 def test_the_readmes_first_command_reads_the_sign_with_no_noise():
     arguments = ["ask", "What does the sign say?", "--image", "examples/sign.png", "--model", "demo"]
     done = subprocess.run(

@@ -91,7 +91,9 @@ def test_a_full_cache_delays_and_recomputes_but_changes_no_answer(miniature, min
     assert engine.scheduler.pool.free == 128 // 16
 
 
-@pytest.mark.parametrize("name", ["transplant", pytest.param("demo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", [pytest.param("transplant", marks=pytest.mark.runtime), pytest.param("demo", marks=pytest.mark.slow)]
+)
 def test_real_weights_answer_as_transformers_does_in_a_batch_and_alone(name, request):
     folder = request.getfixturevalue(name)
     model, processor = load(folder), transformers.AutoProcessor.from_pretrained(folder)

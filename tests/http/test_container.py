@@ -68,6 +68,7 @@ def container(tmp_path):
     return Container(tmp_path)
 
 
+@pytest.mark.slow
 def test_it_serves_as_sagemaker_runs_it_and_logs_json(container, miniature, tmp_path):
     settings = {"MODEL": str(miniature), "DEVICE": "cpu", "DTYPE": "float32", "KV_CACHE_TOKENS": "512"}
     settings |= {"LOG_FORMAT": "JSON", "CUSTOM_KERNELS": "false", "BEHIND_GATEWAY": "true"}

@@ -19,7 +19,7 @@ def test_the_files_need_no_key_and_the_pages_calls_do(miniature_llm):
 
 def test_the_pages_own_calls_stay_out_of_the_log(http, caplog):
     with caplog.at_level(logging.INFO, "mistral_serve"):
-        assert http.post(page.MARKDOWN_PATH, content="*a*").json() == {"html": "<p><em>a</em></p>\n"}
+        assert http.post(page.MARKDOWN_PATH, content="**a**").json() == {"html": "<p><strong>a</strong></p>\n"}
         assert ".pdf" in http.get(page.MODEL_PATH).json()["suffixes"]
         http.get("/v1/models")
         wait_until(lambda: "/v1/models" in caplog.text)

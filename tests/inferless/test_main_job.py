@@ -10,6 +10,8 @@ pytest.importorskip("inferless", reason="the SDK does not install on Python 3.13
 from app import InferlessPythonModel, RequestObjects
 from benchmarks.fields import NULL, NUMBER, TEXT, invoice, record, right_fields
 
+pytestmark = pytest.mark.runtime
+
 INVOICES = [invoice(random.Random(seed)) for seed in range(8)]
 
 
@@ -21,11 +23,7 @@ def app():
     model.finalize()
 
 
-@pytest.mark.parametrize(
-    "total",
-    [NUMBER, pytest.param({"anyOf": [TEXT, NULL]}, marks=pytest.mark.runtime)],
-    ids=["a number", "a string or null"],
-)
+@pytest.mark.parametrize("total", [NUMBER, {"anyOf": [TEXT, NULL]}], ids=["a number", "a string or null"])
 def test_seven_of_eight_invoices_give_the_right_record(app, total):
     schema = json.dumps(record(number=TEXT, customer=TEXT, total=total))
     prompts = [f"Extract the invoice number, the customer and the total.\n\n{text}" for text, _ in INVOICES]
