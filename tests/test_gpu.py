@@ -59,7 +59,7 @@ def warm_engine(source, **settings):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_tiling_of_the_matmul_is_right_and_gives_a_row_the_same_bits_among_any_others(device, dtype):
-    from mistral_serve.kernels.gpu.nf4_matmul import TILINGS, expand, new_counters, nf4_matmul, splits_for
+    from mistral_serve.kernels.gpu.packed_matmul import TILINGS, expand, new_counters, packed_matmul, splits_for
 
     generator = torch.Generator(device).manual_seed(0)
     for shape in [*parse_config(REAL_WIDTH).matrix_shapes.values(), (1008, 576)]:
@@ -70,10 +70,10 @@ def test_every_tiling_of_the_matmul_is_right_and_gives_a_row_the_same_bits_among
         )
         assert relative_error(expand(repacked), matrix.expanded()) < 0.005
         for splits in (1, splits_for(shape, hardware.card(device).multiprocessors)):
-            first = nf4_matmul(repacked, x, TILINGS[16][0], splits, counters)
+            first = packed_matmul(repacked, x, TILINGS[16][0], splits, counters)
             assert relative_error(first, x.float() @ matrix.expanded().T) < 0.005, (shape, splits)
             for tiling, rows in product(chain(*TILINGS.values()), (1, 3, 17, 64, 200)):
-                again = (nf4_matmul(repacked, x[-rows:], tiling, splits, counters) for _ in range(5))
+                again = (packed_matmul(repacked, x[-rows:], tiling, splits, counters) for _ in range(5))
                 assert all(torch.equal(y, first[-rows:]) for y in again), (shape, splits, tiling, rows)
 
 

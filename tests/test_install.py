@@ -39,7 +39,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_the_c_kernels(wheel):
     sources = {path.relative_to(ROOT).as_posix() for path in (ROOT / "mistral_serve").rglob("*.[ch]")}
 
-    assert "mistral_serve/kernels/cpu/nf4.c" in sources
+    assert "mistral_serve/kernels/cpu/packed_matmul.c" in sources
     with zipfile.ZipFile(wheel) as archive:
         assert sources <= set(archive.namelist())
 

@@ -91,7 +91,7 @@ def test_only_the_app_and_the_packages_sources_are_sent(world):
     listed = listed_from(world.clone)
 
     assert listed == expected
-    assert "mistral_serve/kernels/cpu/nf4.c" in listed
+    assert "mistral_serve/kernels/cpu/packed_matmul.c" in listed
 
 
 def test_an_installed_package_sends_the_same_files(tmp_path):

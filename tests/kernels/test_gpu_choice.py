@@ -25,7 +25,7 @@ from testbed.engines import RandomTensors, relative_error
 from tests.support import cards
 
 pytest.importorskip("triton")
-from mistral_serve.kernels.gpu import nf4_matmul
+from mistral_serve.kernels.gpu import packed_matmul
 
 CPU, DTYPE = torch.device("cpu"), torch.float16
 SOURCE = models.mistral3_config(models.MINIATURE_TEXT | {"vocab_size": 64}, models.SMALL_VISION)
@@ -53,8 +53,8 @@ def planted(monkeypatch):
 
     fused = {operation: launch(job) for operation, job in JOBS.items()}
     monkeypatch.setattr(choice, "_fused_kernels", lambda: fused)
-    monkeypatch.setattr(nf4_matmul, "nf4_matmul", launch("matmul"))
-    monkeypatch.setattr(nf4_matmul, "expand", lambda matrix: matrix.expanded(DTYPE))
+    monkeypatch.setattr(packed_matmul, "packed_matmul", launch("matmul"))
+    monkeypatch.setattr(packed_matmul, "expand", lambda matrix: matrix.expanded(DTYPE))
     return kernels
 
 
@@ -154,7 +154,7 @@ def test_a_shape_for_which_ours_is_wrong_at_any_rows_gets_it_at_none(planted, tm
 
 
 def test_an_answers_rows_are_split_alike_however_many_they_are_and_a_prompts_never(planted, tmp_path, monkeypatch):
-    monkeypatch.setattr(nf4_matmul, "splits_for", lambda shape, multiprocessors: 7)
+    monkeypatch.setattr(packed_matmul, "splits_for", lambda shape, multiprocessors: 7)
     projection = choose(tmp_path)[0].projection(nf4.random_matrix((64, 192), torch.Generator()))
     planted["matmul"] = lambda matrix, x, tiling, splits, counters: splits
     for rows in (1, 16, 17, 64, 300):

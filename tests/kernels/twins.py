@@ -9,7 +9,7 @@ import torch
 
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.chunks import Chunks
-from mistral_serve.kernels.gpu import nf4_matmul, paged_attention
+from mistral_serve.kernels.gpu import packed_matmul, paged_attention
 from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
 from mistral_serve.kernels.gpu.repacked import Repacked
 from mistral_serve.model.batch import POSITION, TABLE
@@ -27,8 +27,8 @@ def assert_close(actual, expected, dtype):
 
 
 def multiply(matrix, x, tiling, splits=1):
-    counters = nf4_matmul.new_counters(matrix.shape, x.device)
-    y = nf4_matmul.nf4_matmul(Repacked.of(matrix, x.dtype), x, tiling, splits, counters)
+    counters = packed_matmul.new_counters(matrix.shape, x.device)
+    y = packed_matmul.packed_matmul(Repacked.of(matrix, x.dtype), x, tiling, splits, counters)
     assert not counters.any()
     return y
 
@@ -40,19 +40,19 @@ def check_ragged_matmul(dtype, tiling):
 
 
 def check_matmul(dtype):
-    check_ragged_matmul(dtype, nf4_matmul.TILINGS[16][0])
+    check_ragged_matmul(dtype, packed_matmul.TILINGS[16][0])
 
     # An identity matrix reads out every weight, so each code's place is seen exactly. Our kernels round the table
     # before they scale it, and bitsandbytes after. With powers of two, that is the same.
     matrix = nf4.random_matrix((48, 128), torch.Generator())
     matrix.absmax.log2_().round_().exp2_()
-    y = multiply(matrix, torch.eye(128, dtype=dtype), nf4_matmul.TILINGS[128][0])
+    y = multiply(matrix, torch.eye(128, dtype=dtype), packed_matmul.TILINGS[128][0])
     assert torch.equal(y.T, matrix.expanded(dtype))
-    assert torch.equal(nf4_matmul.expand(Repacked.of(matrix, dtype)), matrix.expanded(dtype))
+    assert torch.equal(packed_matmul.expand(Repacked.of(matrix, dtype)), matrix.expanded(dtype))
 
 
 def check_tilings(dtype):
-    for tilings in nf4_matmul.TILINGS.values():
+    for tilings in packed_matmul.TILINGS.values():
         for tiling in tilings:
             check_ragged_matmul(dtype, tiling)
 
@@ -65,7 +65,7 @@ def check_that_faults_are_caught(dtype):
         (r"@%p\d+ st\.global", "st.global"),
     ]:
         with pytest.raises((AssertionError, ptx.PtxError)), ptx.interpreted(edit=partial(re.sub, right, wrong)):
-            check_ragged_matmul(dtype, nf4_matmul.TILINGS[16][0])
+            check_ragged_matmul(dtype, packed_matmul.TILINGS[16][0])
 
 
 def check_fused(dtype):

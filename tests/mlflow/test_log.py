@@ -105,7 +105,7 @@ def test_the_c_kernels_go_along_with_each_copy_of_the_code(chat_uri):
 
     folder = folder_of(chat_uri)
 
-    assert "nf4.c" in kernels_in(PACKAGE)
+    assert "packed_matmul.c" in kernels_in(PACKAGE)
     assert kernels_in(folder / "code" / "mistral_serve") == kernels_in(PACKAGE)
     assert kernels_in(folder / "artifacts" / "mistral_serve") == kernels_in(PACKAGE)  # the entrypoint's
 

@@ -6,9 +6,9 @@ from statistics import geometric_mean
 import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.kernels.gpu import nf4_matmul
+from mistral_serve.kernels.gpu import packed_matmul
 from mistral_serve.kernels.gpu.heat import BITSANDBYTES, Heat
-from mistral_serve.kernels.gpu.nf4_matmul import TILINGS, Tiling
+from mistral_serve.kernels.gpu.packed_matmul import TILINGS, Tiling
 from mistral_serve.kernels.gpu.repacked import Repacked
 from mistral_serve.runtime import hardware
 
@@ -23,8 +23,8 @@ class Multiplier:
 
     @classmethod
     def untuned(cls, heat: Heat) -> "Multiplier":
-        splits = nf4_matmul.splits_for(heat.shape, hardware.card(heat.device).multiprocessors)
-        return cls((), splits, nf4_matmul.new_counters(heat.shape, heat.device))
+        splits = packed_matmul.splits_for(heat.shape, hardware.card(heat.device).multiprocessors)
+        return cls((), splits, packed_matmul.new_counters(heat.shape, heat.device))
 
     def alternatives(self, rows: int) -> dict[str, "Multiplier"]:
         """By name, one for each tiling that may serve so many rows."""
@@ -32,12 +32,12 @@ class Multiplier:
         return {f"triton {tiling.outputs} outputs": replace(self, tilings=(tiling,)) for tiling in tilings}
 
     def of_answers(self, matrix: Repacked, x: Tensor) -> Tensor:
-        return nf4_matmul.nf4_matmul(matrix, x, self._tiling(len(x)), self.splits, self.counters)
+        return packed_matmul.packed_matmul(matrix, x, self._tiling(len(x)), self.splits, self.counters)
 
     def of_prompts(self, matrix: Repacked, x: Tensor) -> Tensor:
         if len(x) > FUSED_ROWS:
-            return F.linear(x, nf4_matmul.expand(matrix))
-        return nf4_matmul.nf4_matmul(matrix, x, self._tiling(len(x)), 1, self.counters)
+            return F.linear(x, packed_matmul.expand(matrix))
+        return packed_matmul.packed_matmul(matrix, x, self._tiling(len(x)), 1, self.counters)
 
     def _tiling(self, rows: int) -> Tiling:
         return next((tiling for tiling in self.tilings if rows <= tiling.rows), self.tilings[-1])

@@ -43,10 +43,10 @@ def new_counters(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.zeros(triton.cdiv(shape[0], 64), dtype=torch.int32, device=device)
 
 
-def nf4_matmul(matrix: Repacked, x: Tensor, tiling: Tiling, splits: int, counters: Tensor) -> Tensor:
+def packed_matmul(matrix: Repacked, x: Tensor, tiling: Tiling, splits: int, counters: Tensor) -> Tensor:
     rows, (outputs, inputs), (steps, stride) = len(x), matrix.shape, matrix.scales.shape
     if splits > 1 and rows > tiling.rows:  # they would share their counters
-        return torch.cat([nf4_matmul(matrix, part, tiling, splits, counters) for part in x.split(tiling.rows)])
+        return torch.cat([packed_matmul(matrix, part, tiling, splits, counters) for part in x.split(tiling.rows)])
     if inputs % STEP:
         x = torch.nn.functional.pad(x, (0, -inputs % STEP))
     y = x.new_empty(rows, outputs)
@@ -59,7 +59,7 @@ def nf4_matmul(matrix: Repacked, x: Tensor, tiling: Tiling, splits: int, counter
 
 
 def expand(matrix: Repacked) -> Tensor:
-    """The very weights that `nf4_matmul` multiplies by."""
+    """The very weights that `packed_matmul` multiplies by."""
     steps, stride = matrix.scales.shape
     weights = matrix.codes.new_empty((stride, steps * STEP), dtype=matrix.dtype)
     _expand[steps, stride // 64](matrix.codes, matrix.scales, weights, stride, steps * STEP, *_lookups(matrix.dtype))
