@@ -14,7 +14,7 @@ from benchmarks.common import hardware_name, print_table
 from mistral_serve import Settings
 from mistral_serve.checkpoint.adapter import ADAPTER_CONFIG
 from mistral_serve.checkpoint.prepared.write import prepare
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Quantizer, nf4
 from testbed import engines, family, models
 
 WINDOW = 128
@@ -62,7 +62,7 @@ def main() -> None:
         rows.append(("Merged, then NF4", quantized, loss(adapter, held_out, "nf4")))
         family.edit_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(packed))
         rows.append(("4-bit base, rounded at random", quantized, loss(adapter, held_out, "nf4")))
-        with mock.patch.object(nf4, "round_at_random"):
+        with mock.patch.object(nf4.Nf4, "changed", Quantizer.changed):
             rows.append(("4-bit base, rounded to the nearest", quantized, loss(adapter, held_out, "nf4")))
 
     gain = rows[0][1] - rows[0][2]

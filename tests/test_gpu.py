@@ -15,8 +15,11 @@ from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.engine.start import build_engine, start_engine, warm_up
 from mistral_serve.kernels.gpu.repacked import Repacked
+from mistral_serve.kernels.gpu.repacked_int4 import RepackedInt4
 from mistral_serve.model.batch import Span
-from mistral_serve.quant import Matrices, nf4
+from mistral_serve.model.calibration import held_projections
+from mistral_serve.model.weights import Weights
+from mistral_serve.quant import Matrices, int4, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt, PromptImage
 from testbed import models
@@ -77,6 +80,33 @@ def test_every_tiling_of_the_matmul_is_right_and_gives_a_row_the_same_bits_among
                 assert all(torch.equal(y, first[-rows:]) for y in again), (shape, splits, tiling, rows)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("group_size", [32, 64, 128, -1])
+def test_the_int4_matmul_is_right(device, dtype, group_size):
+    from mistral_serve.kernels.gpu.packed_matmul import TILINGS, expand, new_counters, packed_matmul
+
+    generator, shape = torch.Generator(device).manual_seed(0), (6144, 5120)
+    matrix = int4.random_matrix(shape, group_size, generator)
+    repacked, x = (
+        RepackedInt4.of(matrix, dtype),
+        torch.randn(70, shape[1], generator=generator, device=device).to(dtype),
+    )
+    assert torch.equal(expand(repacked), matrix.expanded(dtype))
+    for tiling, splits in product(chain(*TILINGS.values()), (1, 3)):
+        y = packed_matmul(repacked, x, tiling, splits, new_counters(shape, device))
+        assert relative_error(y, x.float() @ matrix.expanded().T) < 0.005, (tiling, splits)
+
+
+@pytest.mark.parametrize("samples", [[], [Prompt(random_ids(300))]], ids=["by default", "calibrated"])
+def test_quantizing_gives_the_same_bytes_each_time_and_weights_near_the_original(device, samples):
+    weights = Weights(parts(SMALL)[0], device, torch.bfloat16, "nf4")
+    first, again = (list(chain(*held_projections(weights, samples))) for _ in range(2))
+    original = [part for _, _, stored in weights.projections() for part in stored]
+    for one, other, values in zip(first, again, original, strict=True):
+        assert torch.equal(one.expanded(), other.expanded())
+        assert relative_error(one.expanded(), values.expanded()) < 0.2
+
+
 def test_a_request_gets_the_same_bits_alone_in_a_crowd_from_the_cache_and_chunked_anyhow():
     engine = warm_engine(REAL_WIDTH, kv_cache_tokens=1 << 16)
     pixels = np.random.default_rng(0).standard_normal((3, 280, 420), dtype=np.float32)
@@ -118,8 +148,9 @@ def test_float32_answers_as_transformers_does(device, custom_kernels, cuda_graph
 @torch.no_grad()
 def test_no_fast_path_fails_and_nf4_logits_stay_close_to_transformers_in_prefill_and_in_every_graph(device, caplog):
     dtype, token_ids, table = hardware.choose_dtype(Settings(), device), random_ids(300), list(range(1, 20))
-    quantization = nf4.Nf4().quantization_config(parse_config(SMALL).vision_modules, dtype)
-    model = random_model(REAL_WIDTH, device, dtype, quantization)
+    model, weights = random_model(REAL_WIDTH, device, dtype), Weights(parts(REAL_WIDTH)[0], device, dtype, "nf4")
+    for name, matrix in zip(weights.config.projection_names, chain(*held_projections(weights)), strict=True):
+        model.get_parameter(f"model.language_model.{name}").copy_(matrix.expanded(dtype))  # by bitsandbytes
     expected = model(torch.tensor([token_ids], device=device)).logits[0]
 
     runner = warm_engine(REAL_WIDTH).runner

@@ -22,10 +22,10 @@ BELOW = {
     "generation": {"chat", "engine"},
     "chat": {"documents"},
     "documents": {"runtime"},
-    "engine": {"model", "checkpoint"},
+    "engine": {"checkpoint"},
     "model": {"kernels"},
     "kernels": {"quant"},
-    "checkpoint": {"quant"},
+    "checkpoint": {"model"},
     "quant": {"runtime"},
     "runtime": {"schemas", "settings"},
     "schemas": {"errors"},
@@ -136,13 +136,10 @@ def test_help_validation_and_the_app_load_nothing_heavy(code):
     assert libraries_loaded_by(code, {"torch", "transformers", "mlflow", "ray", "fastapi", "pyarrow"}) == []
 
 
-def test_a_first_text_answer_from_a_prepared_folder_needs_neither_transformers_nor_bitsandbytes(miniature, tmp_path):
+def test_a_first_text_answer_needs_neither_transformers_nor_bitsandbytes(miniature):
     """Each takes seconds to import, which a cold start would wait for."""
-    from mistral_serve.checkpoint.prepared.write import prepare
-
-    folder = prepare(mistral_serve.Settings(model=str(miniature), device="cpu"), tmp_path)
     code = (
-        f"from mistral_serve import LLM, Settings; llm = LLM(Settings(model={str(folder)!r}, device='cpu')); "
+        f"from mistral_serve import LLM, Settings; llm = LLM(Settings(model={str(miniature)!r}, device='cpu')); "
         "llm.chat([{'role': 'user', 'content': 'Hello'}], max_tokens=2)"
     )
     assert libraries_loaded_by(code, {"torch", "transformers", "bitsandbytes"}) == ["torch"]

@@ -1,6 +1,7 @@
 """A checkpoint's weights as the model that they mean. A LoRA adapter is merged as each is read, before quantizing."""
 
 import logging
+import mmap
 import re
 import zlib
 from collections import defaultdict
@@ -12,8 +13,8 @@ from torch import Tensor
 from mistral_serve.checkpoint.adapter import ADAPTER_WEIGHTS, read_adapter_config
 from mistral_serve.checkpoint.config import servable_config
 from mistral_serve.checkpoint.files import StoredTensors
-from mistral_serve.checkpoint.locate import Checkpoint
-from mistral_serve.checkpoint.prepared.manifest import check_prepared
+from mistral_serve.checkpoint.locate import MANIFEST, Checkpoint
+from mistral_serve.checkpoint.prepared.manifest import advise_on
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import Dense, Matrices, Matrix, Quantizer, Tensors, quantizer_for
 from mistral_serve.schemas.model_config import EMBEDDINGS, HEAD, ModelConfig, is_quantized, name_of
@@ -33,21 +34,22 @@ _PARTS = {
 def read_matrices(checkpoint: Checkpoint, settings: Settings) -> Matrices:
     """Call `fetch_weights` first."""
     base, config = checkpoint.base or checkpoint, servable_config(checkpoint, settings)
-    recipe = check_prepared(base.folder)
-    if recipe and recipe.base == f"{recipe.model}@{recipe.revision}":
-        log.warning(
-            "%s was prepared from full weights and an adapter in one folder. If those weights were merged already, it "
-            "holds the adapter twice: remove the adapter's files from %s, and prepare it again.",
-            base.folder,
-            recipe.model,
-        )
+    if (base.folder / MANIFEST).exists():
+        advise_on(base.folder)
     if checkpoint.adapter is None:
-        return Matrices(config, StoredTensors(base.folder))
+        return OnDisk(config, StoredTensors(base.folder))
     log.info("Merging the adapter %s into the weights of %s", checkpoint.name, base.name)
     return Merged(config, StoredTensors(base.folder), checkpoint.adapter, quantizer_for(config, settings.quantization))
 
 
-class Merged(Matrices):
+class OnDisk(Matrices):
+    def fetch(self, start: str) -> None:
+        for key in self._tensors:
+            if name_of(key).startswith(start):
+                self._tensors[key].flatten().view(torch.uint8)[:: mmap.PAGESIZE].clone()  # a byte of each page
+
+
+class Merged(OnDisk):
     def __init__(self, config: ModelConfig, base: Tensors, folder: Path, quantizer: Quantizer | None) -> None:
         """`quantizer` is what the decoder's matrices will go through."""
         super().__init__(config, base)
@@ -72,7 +74,7 @@ class Merged(Matrices):
             return base
         weight = self._adapted(key, base.expanded())
         if self._quantizer and is_quantized(key):
-            self._quantizer.protect_change(base, weight, seed=zlib.crc32(key.encode()))
+            return self._quantizer.changed(base, weight, seed=zlib.crc32(key.encode()))
         return Dense(weight)
 
     def _adapted(self, key: str, weight: Tensor) -> Tensor:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.chunks import Chunks
-from mistral_serve.quant import Matrix
+from mistral_serve.quant import Matrix, Reordered
 
 Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
@@ -54,3 +55,14 @@ class Kernels:
     @property
     def attends_in_place(self) -> bool:
         return self.names.get("attention", "torch") != "torch"
+
+    def project(self, matrix: Matrix) -> Projection:
+        """`projection`, which need not know that a matrix may want its inputs in another order."""
+        if not isinstance(matrix, Reordered):
+            return self.projection(matrix)
+        linear, of_prompts = self.projection(matrix.matrix)
+        return Projection(*(partial(_in_order, way, matrix.order) for way in (linear, of_prompts) if way))
+
+
+def _in_order(linear: Linear, order: Tensor, x: Tensor) -> Tensor:
+    return linear(x.index_select(1, order))

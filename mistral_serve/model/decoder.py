@@ -1,30 +1,33 @@
 """The text decoder's forward pass, as a function of tensors. It never reads a value back from the device."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.kernels import Kernels
+from mistral_serve.kernels import Kernels, Projection
 from mistral_serve.model.batch import Batch
+from mistral_serve.model.calibration import held_projections
 from mistral_serve.model.rope import Rope
 from mistral_serve.model.weights import Weights
 from mistral_serve.schemas.paging import BLOCK_SIZE
 
 
 class Layer:
-    def __init__(self, weights: Weights, kernels: Kernels, index: int) -> None:
+    def __init__(self, weights: Weights, index: int, projections: Iterator[Projection]) -> None:
         self.attention_norm = weights.norm(f"layers.{index}.input_layernorm")
-        self.qkv = kernels.projection(weights.layer_matrix(index, "qkv"))
-        self.out = kernels.projection(weights.layer_matrix(index, "out"))
         self.mlp_norm = weights.norm(f"layers.{index}.post_attention_layernorm")
-        self.gate_up = kernels.projection(weights.layer_matrix(index, "gate_up"))
-        self.down = kernels.projection(weights.layer_matrix(index, "down"))
+        self.qkv, self.out, self.gate_up, self.down = islice(projections, 4)
 
 
 class Decoder:
     def __init__(self, weights: Weights, kernels: Kernels) -> None:
         self.config, self.device, self.dtype, self.kernels = weights.config, weights.device, weights.dtype, kernels
-        self.layers = [Layer(weights, kernels, index) for index in range(self.config.layers)]
+        projections = (kernels.project(weights.stacked(parts)) for parts in held_projections(weights))
+        self.layers = [Layer(weights, index, projections) for index in range(self.config.layers)]
+        projections.close()  # which lets go of the last matrix's file
         self.norm = weights.norm("norm")
         self.embeddings, head = weights.embeddings_and_head()
         self.head = kernels.projection(head)

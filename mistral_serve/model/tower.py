@@ -45,6 +45,15 @@ class Tower:
         tower, projector = self.modules
         return self._encode(tower, projector, upload(pixels[None], self.device, np.float32).to(self._dtype))
 
+    def embed(self, pixels: np.ndarray) -> Tensor:
+        """With no pause."""
+        encoding = self.encode(pixels)
+        try:
+            while True:
+                next(encoding)
+        except StopIteration as end:
+            return end.value
+
 
 def _build_pixtral(config: Any) -> list[Any]:
     from transformers.models.mistral3.modeling_mistral3 import Mistral3MultiModalProjector

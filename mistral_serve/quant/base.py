@@ -12,6 +12,8 @@ from torch import Tensor
 
 Tensors = Mapping[str, Tensor]  # a checkpoint's, by their keys
 
+VALUES_AT_ONCE = 1 << 19  # a CPU's cache holds so many, with what is made of them. A GPU gets 128 times as many.
+
 
 class Matrix(ABC):
     """A weight as its format holds it: a dataclass of tensors, which may still be views of a mapped file."""
@@ -33,7 +35,8 @@ class Matrix(ABC):
         return self
 
     def to(self: Any, device: torch.device) -> "Matrix":
-        return replace(self, **{name: part.to(device) for name, part in vars(self).items() if torch.is_tensor(part)})
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor | Matrix)}
+        return replace(self, **{name: part.to(device) for name, part in parts.items()})
 
 
 @dataclass
@@ -53,6 +56,20 @@ class Dense(Matrix):
         return Dense(self.expanded(dtype))
 
 
+@dataclass
+class Reordered(Matrix):
+    """A matrix whose columns are held in another order than the inputs come in."""
+
+    matrix: Matrix
+    order: Tensor  # the input that each of its columns takes
+
+    def __post_init__(self) -> None:
+        self.shape = self.matrix.shape
+
+    def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.matrix.expanded(dtype).index_select(1, self.order.argsort())
+
+
 class WeightFormat(BaseModel):
     """Its fields are those of a config's `quantization_config`, so a variant that fails to validate is refused."""
 
@@ -60,6 +77,7 @@ class WeightFormat(BaseModel):
     title: ClassVar[str]  # for a refusal
     named_by: ClassVar[tuple[str, object]]  # the entry of a `quantization_config` that means this format
     is_packed: ClassVar[bool] = False  # whether it is served as it is stored. Any other is expanded as it is read.
+    needs_config: ClassVar[bool] = False  # whether its tensors can be read only where the config names it
 
     @abstractmethod
     def owns(self, key: str, tensors: Tensors) -> bool:
@@ -81,16 +99,29 @@ class WeightFormat(BaseModel):
         """In memory, given those of the compute type."""
         return itemsize
 
+    def random_matrix(self, shape: tuple[int, ...], generator: torch.Generator) -> Matrix:
+        """A packed one, for checking and timing the kernels that read it."""
+        raise NotImplementedError
+
 
 class Quantizer(WeightFormat):
     """A format that we also write."""
 
     @abstractmethod
-    def quantize(self, values: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix:
-        """The result is on `device`."""
+    def holds(self, matrix: Matrix) -> bool:
+        """Whether a matrix is already as it would write one."""
 
-    def protect_change(self, before: Matrix, after: Tensor, seed: int) -> None:
-        """Alter `after` in place, if `quantize` would otherwise undo its small change from `before`."""
+    @abstractmethod
+    def quantize(self, values: Tensor, importance: Tensor) -> Matrix:
+        """`importance` is float32, and says for each input what an error in one of its weights costs."""
+
+    @abstractmethod
+    def fit(self, parts: list[Tensor], inputs: Tensor, wanted: Tensor) -> list[Matrix]:
+        """Quantize the parts of a matrix so that it takes `inputs` [tokens, inputs] nearest to `wanted`."""
+
+    def changed(self, before: Matrix, after: Tensor, seed: int) -> Matrix:
+        """`after`, in a form in which quantizing does not undo its small change from `before`."""
+        return Dense(after)
 
     @abstractmethod
     def to_stored(self, key: str, matrix: Any, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -99,3 +130,9 @@ class Quantizer(WeightFormat):
     @abstractmethod
     def quantization_config(self, vision_modules: tuple[str, ...], dtype: torch.dtype) -> Any:
         """transformers' own object for it, which leaves those modules and the head unquantized."""
+
+
+def pieces(matrix: Tensor) -> tuple[Tensor, ...]:
+    """Its rows, a multiple of 64 at a time."""
+    values = VALUES_AT_ONCE if matrix.device.type == "cpu" else 128 * VALUES_AT_ONCE
+    return matrix.split(64 * max(values // (64 * matrix.shape[1]), 1))

@@ -1,21 +1,26 @@
-"""NF4: its size, its form in memory and its form on disk. bitsandbytes defines and writes it.
+"""NF4: its size, its form in memory and its form on disk. bitsandbytes defines it.
 
-A matrix is cut, row by row, into blocks of 64 weights. Each block has one scale, its largest magnitude, and each weight
-a 4-bit index into `VALUES`. A byte holds two neighbours, the first in its high half.
+A matrix is cut, row by row, into blocks of 64 weights. Each block has one scale, and each weight a 4-bit index into
+`VALUES`. A byte holds two neighbours, the first in its high half. bitsandbytes takes a block's largest magnitude for
+its scale, and calls that `absmax`. Ours are searched for, and may be negative.
 
-bitsandbytes is imported only where it is called: a prepared folder on a CPU never needs it, and it takes seconds.
+bitsandbytes is imported only where it is called: a start on a CPU never needs it, and it takes seconds.
 """
 
 import json
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.quant.base import Matrix, Quantizer, Tensors
+from mistral_serve.quant.base import Dense, Matrix, Quantizer, Tensors, pieces
+from mistral_serve.quant.feedback import with_feedback
+from mistral_serve.quant.search import Grid
 
 BLOCK = 64
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
@@ -27,7 +32,6 @@ VALUES = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
-_VALUES_AT_ONCE = 1 << 20  # bitsandbytes takes 20 bytes a value on a CPU, which for a whole matrix is 3 GB
 _STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")  # after a key: its description, in JSON
 
 # When it is imported, bitsandbytes advises installing the package `kernels`, for a matmul that ours replaces.
@@ -91,28 +95,47 @@ class Nf4(Quantizer):
     def bytes_per_weight(self, itemsize: int) -> float:
         return BYTES_PER_WEIGHT
 
-    def quantize(self, values: Tensor, dtype: torch.dtype, device: torch.device) -> Matrix4bit:
-        """Round to `dtype` and then to 4 bits, as transformers does.
+    def random_matrix(self, shape: tuple[int, ...], generator: torch.Generator) -> Matrix:
+        return random_matrix(shape, generator)
 
-        Each block is quantized by itself, so pieces of whole blocks give the same bytes as the matrix at once.
-        """
-        from bitsandbytes.functional import quantize_4bit
+    def holds(self, matrix: Matrix) -> bool:
+        return isinstance(matrix, Matrix4bit) and (matrix.quant_type, matrix.blocksize) == ("nf4", BLOCK)
 
-        packed = torch.empty(math.ceil(values.numel() / 2), 1, dtype=torch.uint8, device=device)
-        absmax = torch.empty(math.ceil(values.numel() / BLOCK), dtype=torch.float32, device=device)
-        step = _VALUES_AT_ONCE if device.type == "cpu" else 64 * _VALUES_AT_ONCE
-        pieces = zip(values.flatten().split(step), packed.split(step // 2), absmax.split(step // BLOCK), strict=True)
-        for piece, packed_piece, absmax_piece in pieces:
-            codes, state = quantize_4bit(piece.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
-            packed_piece.copy_(codes)
-            absmax_piece.copy_(state.absmax)
-        return Matrix4bit(packed, absmax, (values.shape[0], values.shape[1]))
+    def quantize(self, values: Tensor, importance: Tensor) -> Matrix4bit:
+        grid, rows = Grid(VALUES, values.device), pieces(values)
+        spread = _blocks(importance.repeat(len(rows[0]), 1))
 
-    def protect_change(self, before: Matrix, after: Tensor, seed: int) -> None:
+        def rounded(blocks: Tensor) -> tuple[Tensor, Tensor]:
+            scales = grid.scales(blocks, spread[: len(blocks)])
+            return grid.codes(blocks, scales), scales
+
+        return _packed((rounded(_blocks(piece)) for piece in rows), values)
+
+    def fit(self, parts: list[Tensor], inputs: Tensor, wanted: Tensor) -> list[Matrix]:
+        if inputs.shape[1] % BLOCK:  # a block then spans rows, which feedback cannot follow
+            return [self.quantize(part, inputs.square().mean(dim=0)) for part in parts]
+        codes, scales = with_feedback(Grid(VALUES, inputs.device), BLOCK, torch.cat(parts).float(), inputs, wanted)
+        sizes = [len(part) for part in parts]
+        by_part = zip(codes.split(sizes), scales.split(sizes), strict=True)
+        return [_packed([rounded], part) for rounded, part in zip(by_part, parts, strict=True)]
+
+    def changed(self, before: Matrix, after: Tensor, seed: int) -> Matrix:
         # Such weights lay on NF4's grid, and an adapter moves them by far less than a step of it. Rounding to the
         # nearest value would put each one back, and so serve the base model.
-        if isinstance(before, Matrix4bit):
-            round_at_random(after, torch.Generator(after.device).manual_seed(seed))
+        if not (isinstance(before, Matrix4bit) and self.holds(before)):
+            return Dense(after)
+        grid, rows, generator = (
+            Grid(VALUES, after.device),
+            pieces(after),
+            torch.Generator(after.device).manual_seed(seed),
+        )
+
+        def rounded(blocks: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+            """A block keeps its scale, and so its grid, unless a weight has outgrown it."""
+            scales = torch.maximum(blocks.abs().amax(dim=1), earlier.abs()).copysign(earlier).bfloat16().float()
+            return grid.codes_at_random(blocks, scales[:, None], generator), scales
+
+        return _packed(map(rounded, map(_blocks, rows), before.absmax.split(len(_blocks(rows[0])))), after)
 
     def to_stored(self, key: str, matrix: Matrix4bit, dtype: torch.dtype) -> dict[str, Tensor]:
         from bitsandbytes.functional import QuantState
@@ -135,6 +158,22 @@ class Nf4(Quantizer):
         )
 
 
+def _blocks(rows: Tensor) -> Tensor:
+    """float32 [blocks, BLOCK], of which the last is filled with zeros."""
+    values = rows.flatten().float()
+    return (F.pad(values, (0, -len(values) % BLOCK)) if len(values) % BLOCK else values).view(-1, BLOCK)
+
+
+def _packed(rounded: Iterable[tuple[Tensor, Tensor]], like: Tensor) -> Matrix4bit:
+    """From the codes and the scales of its pieces."""
+    packed, absmax = [], []
+    for codes, scales in rounded:
+        first, second = codes.reshape(-1, 2).unbind(1)
+        packed.append(second.add(first, alpha=16))
+        absmax.append(scales.flatten())
+    return Matrix4bit(torch.cat(packed)[: math.ceil(like.numel() / 2), None], torch.cat(absmax), tuple(like.shape))
+
+
 def _ops() -> Any:
     import bitsandbytes  # noqa: F401, as importing it registers the operators
 
@@ -154,15 +193,3 @@ def random_matrix(shape: tuple[int, ...], generator: torch.Generator) -> Matrix4
     packed = torch.randint(256, (weights // 2, 1), dtype=torch.uint8, generator=generator, device=device)
     absmax = (1 + 2 * torch.rand(weights // BLOCK, generator=generator, device=device)) / math.sqrt(shape[1])
     return Matrix4bit(packed, absmax, shape)
-
-
-def round_at_random(matrix: Tensor, generator: torch.Generator) -> None:
-    """Move each float32 weight to the NF4 value below or above it, with odds that leave its mean where it was."""
-    values = torch.tensor(VALUES, device=matrix.device)
-    for blocks in matrix.view(-1, BLOCK).split(16 * _VALUES_AT_ONCE // BLOCK):
-        absmax = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
-        scaled = blocks / absmax
-        above = torch.bucketize(scaled, values).clamp(1, len(VALUES) - 1)
-        low, high = values[above - 1], values[above]
-        chance = torch.rand(blocks.shape, generator=generator, device=matrix.device)
-        blocks.copy_(torch.where(chance < (scaled - low) / (high - low), high, low) * absmax)

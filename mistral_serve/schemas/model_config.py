@@ -66,6 +66,13 @@ class ModelConfig:
             "down": (self.width, self.mlp_width),
         }
 
+    @property
+    def projection_names(self) -> list[str]:
+        """In the order in which the decoder meets them."""
+        return [
+            f"layers.{layer}.{name}.weight" for layer in range(self.layers) for name in sum(PROJECTIONS.values(), ())
+        ]
+
 
 def name_of(key: str) -> str:
     """A key without the wrappers that differ between model types and releases, such as `layers.0.mlp...`."""

@@ -57,7 +57,7 @@ def test_what_a_config_leaves_out_is_what_transformers_assumes(tmp_path, source)
         (config_with({"model_type": "llama", "attention_bias": True}), "biases"),
         (config_with({"hidden_act": "gelu"}), "activation gelu"),
         (config_with(vision_feature_layer=-2), "inner layer"),
-        (config_with(quantization_config={"quant_method": "awq"}), r"quantization other than .*\(awq\)"),
+        (config_with(quantization_config={"quant_method": "hqq"}), r"quantization other than .*\(hqq\)"),
         (config_with({"hidden_size": "wide"}), "cannot be read: hidden_size: input should be a valid integer"),
         ([], "config.json cannot be read"),
     ],

@@ -12,10 +12,10 @@ from transformers.models.ministral3 import modeling_ministral3
 
 from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.config import parse_config
+from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
 from mistral_serve.model import rope
-from mistral_serve.quant.nf4 import Nf4
 from testbed import family, models, pictures
 from testbed.engines import all_logits, engine_for, random_ids, relative_error
 from tests.checkpoint.oracle import LONG_TEXT, PICTURE, TEXT, ours, theirs
@@ -147,7 +147,7 @@ def test_the_c_kernels_scale_queries():
     assert errors[0] < max(1.5 * errors[1], 0.01)
 
 
-def test_fp8_is_prepared_as_transformers_would_expand_and_quantize_it(tmp_path):
+def test_fp8_is_prepared_as_transformers_would_expand_it_and_quantized_as_that_is(tmp_path):
     source = family.relative("ministral-3b")
     settings = {"model": str(source), "dtype": "float32", "device": "cpu"}
     whole = prepare(Settings(**settings, quantization="none"), tmp_path / "whole")
@@ -156,9 +156,8 @@ def test_fp8_is_prepared_as_transformers_would_expand_and_quantize_it(tmp_path):
     torch.testing.assert_close(family.reference(whole).state_dict(), family.reference(source).state_dict(), **exactly)
 
     packed = prepare(Settings(**settings), tmp_path / "packed")
-    quantization = Nf4().quantization_config(("vision_tower", "multi_modal_projector"), torch.float32)
-    fresh = family.reference(whole, quantization_config=quantization, device_map="cpu")
-    torch.testing.assert_close(family.reference(packed, device_map="cpu").state_dict(), fresh.state_dict(), **exactly)
+    from_whole = prepare(Settings(**settings | {"model": str(whole)}), tmp_path / "from whole")
+    torch.testing.assert_close(dict(StoredTensors(packed)), dict(StoredTensors(from_whole)), **exactly)
     assert ours(packed, [TEXT, PICTURE], quantization="nf4") == ours(source, [TEXT, PICTURE], quantization="nf4")
 
 

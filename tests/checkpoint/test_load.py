@@ -18,6 +18,7 @@ from mistral_serve.checkpoint.prepared.volume import prepared_folder
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.engine.loading import load
+from mistral_serve.model.calibration import held_projections
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import nf4
 from testbed.engines import engine_for
@@ -74,8 +75,10 @@ def test_a_tower_that_lacks_a_weight_is_not_run(folder):
 def test_the_format_is_bitsandbytes():
     assert tuple(bnb.functional.get_4bit_type("nf4", device="cpu").tolist()) == nf4.VALUES
     values = torch.randn(24, 192, generator=torch.Generator().manual_seed(0))
-    expected = bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(values, blocksize=64, quant_type="nf4"))
-    stacked = nf4.Nf4().stack([nf4.Nf4().quantize(part, torch.float32, CPU) for part in values.split(10)])
+    packed, state = bnb.functional.quantize_4bit(values, blocksize=64, quant_type="nf4")
+    parts = zip(packed.chunk(3), state.absmax.chunk(3), strict=True)
+    stacked = nf4.Nf4().stack([nf4.Matrix4bit(codes, scales, (8, 192)) for codes, scales in parts])
+    expected = bnb.functional.dequantize_4bit(packed, state)
     assert torch.equal(nf4.plainly_expanded(stacked), expected)
     assert stacked.packed.nbytes + stacked.absmax.nbytes == values.numel() * nf4.BYTES_PER_WEIGHT
 
@@ -89,7 +92,7 @@ def test_short_or_misplaced_scales_never_reach_a_kernel():
 
 def test_only_the_text_layers_are_quantized_and_the_head_is_the_stored_one(miniature):
     weights, stored = weights_of(miniature), StoredTensors(miniature)
-    assert isinstance(weights.layer_matrix(1, "down"), nf4.Matrix4bit)
+    assert [type(weights.stacked(parts)) for parts in held_projections(weights)] == [nf4.Matrix4bit] * 8
     assert torch.equal(weights.embeddings_and_head()[1].expanded(), stored["language_model.lm_head.weight"])
     for name, tensor in weights.vision_module("vision_tower").items():
         assert torch.equal(tensor, stored[f"vision_tower.{name}"].float())

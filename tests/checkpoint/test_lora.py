@@ -20,7 +20,7 @@ from mistral_serve.checkpoint.prepared.manifest import check_prepared
 from mistral_serve.checkpoint.prepared.volume import prepared_folder
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.quant import nf4
+from mistral_serve.quant import Dense, nf4
 from mistral_serve.schemas.model_files import find_template
 from testbed import family, models
 from testbed.engines import engine_for
@@ -66,7 +66,7 @@ def test_an_adapters_base_is_found_and_the_tokens_are_pefts(adapter, expected, m
 
 
 def test_an_adapter_is_found_and_known_again_without_torch(adapter):
-    """`check`, and a batch job with nothing to do, go no further than this."""
+    """A batch job with nothing to do goes no further than this."""
     code = (
         "import sys; from mistral_serve import Settings; from mistral_serve.batch import fingerprint; "
         "fingerprint.model_fingerprint(Settings(model=sys.argv[1])); print('torch' in sys.modules)"
@@ -163,7 +163,7 @@ def test_a_small_change_to_a_4_bit_base_is_not_rounded_away(miniature, tmp_path,
     change = decoder(adapter, quantization="none") - before
 
     assert share_kept() == pytest.approx(1, abs=0.1)
-    monkeypatch.setattr(nf4, "round_at_random", lambda *_: None)
+    monkeypatch.setattr(nf4.Nf4, "changed", lambda _, before, after, seed: Dense(after))
     assert share_kept() < 0.1
 
 

@@ -98,13 +98,13 @@ def test_a_stored_copy_stands_in_and_gets_its_system_prompt(hub, replica, volume
     """It has no system prompt, and its manifest names no branch."""
     hub.publish("acme/tiny", files(TINY) | {"SYSTEM_PROMPT.txt": b"Be kind."}, commit="a" * 40)
     [copy] = shutil.copytree(STORED / "tiny", volume).iterdir()
-    fresh = replica(prepared_dir=None)
+    stored = replica(model=str(copy), prepared_dir=None)
 
-    assert replica() == fresh
+    assert replica() == stored
     assert (copy / "SYSTEM_PROMPT.txt").read_text() == "Be kind."
     assert list(volume.iterdir()) == [copy]
     hub.fault = FAULTS["an outage"]
-    assert replica() == fresh
+    assert replica() == stored
 
 
 def test_a_stored_copy_that_left_its_adapter_out_does_not_stand_in(hub, replica, volume):

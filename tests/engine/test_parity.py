@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from mistral_serve import Settings
+from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.schemas.tokens import Prompt, PromptImage
 from testbed import models, pictures
 from testbed.engines import all_logits, engine_for, generate, random_ids, relative_error
@@ -129,10 +131,10 @@ def in_4_bit(folder, **options):
 
 
 @pytest.fixture(scope="module")
-def nf4_logits(miniature):
-    token_ids, unquantized = random_ids(40), ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+def nf4_logits(miniature, tmp_path_factory):
+    token_ids, prepared = random_ids(40), prepare(Settings(model=str(miniature)), tmp_path_factory.mktemp("nf4"))
     with torch.no_grad():
-        expected = in_4_bit(miniature, llm_int8_skip_modules=unquantized)(torch.tensor([token_ids])).logits[0]
+        expected = load(prepared, device_map="cpu")(torch.tensor([token_ids])).logits[0]
         assert relative_error(load(miniature)(torch.tensor([token_ids])).logits[0], expected) > 0.15, "4 bits must show"
     return token_ids, expected
 

@@ -8,11 +8,9 @@ import pytest
 import torch
 
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.quant import Dense, nf4
+from mistral_serve.quant import Dense, int4, nf4
 from mistral_serve.runtime import hardware
 from tests.kernels.variants import TARGETS, noise, variant, worst_row
-
-CPU = torch.device("cpu")
 
 
 # Where a variant must be emulated it takes long to build, so only one of CI's two runs has those.
@@ -22,7 +20,7 @@ def matmuls(request):
 
 
 def quantized(outputs, inputs):
-    return nf4.Nf4().quantize(noise(outputs, inputs), torch.bfloat16, CPU)
+    return nf4.Nf4().quantize(noise(outputs, inputs), torch.ones(inputs))
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 64), (3, 33, 192), (64, 130, 576), (131, 200, 128)])
@@ -36,6 +34,14 @@ def test_each_weight_is_read_from_its_place(matmuls):
     scales = matrix.absmax.repeat_interleave(64).view(70, 128)
     errors = (matmuls.nf4(matrix)(torch.eye(128)).T - matrix.expanded(torch.float32)) / scales
     assert errors.abs().max() < 0.5 / 124  # the table's rounding
+
+
+@pytest.mark.parametrize("group_size", [32, 64, 96, 128, 256, -1])
+def test_each_int4_weight_is_read_exactly_and_zero_points_cost_no_precision(matmuls, group_size):
+    matrix, x = int4.random_matrix((70, 576), group_size, torch.Generator()), noise(67, 576) + 1
+    linear = matmuls.int4(matrix)
+    torch.testing.assert_close(linear(torch.eye(576)).T, matrix.expanded(), rtol=1e-4, atol=1e-7)
+    assert worst_row(linear(x), x @ matrix.expanded().T) < 0.015
 
 
 def test_no_sum_overflows_on_the_largest_weights_and_inputs(matmuls):
@@ -86,7 +92,8 @@ def test_an_input_of_another_width_is_refused(matmuls):
 def test_a_rows_result_depends_neither_on_its_neighbours_nor_on_the_threads(matmuls, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     x = noise(70, 256)
-    for linear in (matmuls.nf4(quantized(300, 256)), matmuls.bfloat16(Dense(noise(300, 256).bfloat16()))):
+    uniform = matmuls.int4(int4.random_matrix((300, 256), 64, torch.Generator()))
+    for linear in (matmuls.nf4(quantized(300, 256)), uniform, matmuls.bfloat16(Dense(noise(300, 256).bfloat16()))):
         torch.set_num_threads(3)
         together = linear(x)
         torch.set_num_threads(1)

@@ -10,17 +10,20 @@ import torch
 
 from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
+from mistral_serve.checkpoint.locate import find_checkpoint
+from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.kernels import JOBS, Kernels
 from mistral_serve.kernels.gpu import choice, surroundings
 from mistral_serve.kernels.gpu.race import Race
 from mistral_serve.kernels.gpu.repacked import DTYPES, Repacked
+from mistral_serve.kernels.gpu.repacked_int4 import RepackedInt4
 from mistral_serve.model.batch import Span
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.runner import Runner
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant import Matrices, nf4
+from mistral_serve.quant import Matrices, int4, nf4
 from mistral_serve.runtime import hardware
-from testbed import models
+from testbed import int4_folders, models
 from testbed.engines import RandomTensors, relative_error
 from tests.support import cards
 
@@ -164,11 +167,33 @@ def test_an_answers_rows_are_split_alike_however_many_they_are_and_a_prompts_nev
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(512, 256), (100, 192)])
 def test_repacking_loses_nothing_and_takes_less_room(shape, dtype):
-    matrix = nf4.Nf4().quantize(torch.randn(shape), dtype, CPU)
+    matrix = nf4.Nf4().quantize(torch.randn(shape), torch.ones(shape[1]))
     repacked = Repacked.of(matrix, dtype)
     assert torch.equal(repacked.expanded(), matrix.expanded())
     if shape == (512, 256):
         assert 8 * (repacked.codes.nbytes + repacked.scales.nbytes) == 4.25 * 512 * 256
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("group_size", "bits"), [(32, 5), (64, 4.5), (96, 5), (128, 4.25), (256, 4.25), (-1, 4.25)])
+def test_repacking_int4_loses_nothing(group_size, bits, dtype):
+    for shape in [(100, 192), (128, 768)]:
+        matrix = int4.random_matrix(shape, group_size, torch.Generator())
+        repacked = RepackedInt4.of(matrix, dtype)
+        assert torch.equal(repacked.expanded(dtype), matrix.expanded(dtype))
+    assert 8 * (repacked.codes.nbytes + repacked.scales.nbytes) == bits * 128 * 768
+
+
+@pytest.mark.parametrize(("fault", "name"), [(lambda kernel: kernel, "triton"), (spoilt, "torch")])
+def test_int4_joins_the_race_with_its_order_of_inputs(planted, tmp_path, fault, name):
+    settings = Settings(model=str(int4_folders.STORED / "gptq-ordered"))
+    weights = Weights(read_matrices(find_checkpoint(settings, weights=False), settings), CPU, DTYPE, "nf4")
+    planted["matmul"] = fault(planted["matmul"])
+    with cards.card(tmp_path, cards.triton_wins):
+        kernels = choice.gpu_kernels(weights.config, settings, CPU, DTYPE, 0)
+    planted["calls"].clear()
+    assert relative_error(logits(weights, kernels), logits(weights, Kernels())) < 0.01
+    assert (kernels.names["matmul"], "matmul" in planted["calls"]) == (name, name == "triton")
 
 
 def ours_loses(key):

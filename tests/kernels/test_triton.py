@@ -13,6 +13,7 @@ from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no Triton")
 
+BFLOAT16 = ("matmul/bfloat16", "int4/bfloat16", "fused/bfloat16", "attention/bfloat16")
 FILL_THE_CACHE = """
 import os, subprocess, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -38,10 +39,17 @@ def run(script, home, *arguments):
 @pytest.mark.parametrize(
     "cases",
     [
-        pytest.param(("matmul/bfloat16", "fused/bfloat16", "attention/bfloat16"), marks=pytest.mark.runtime),
-        pytest.param(("matmul/bfloat16", "fused/bfloat16", "attention/bfloat16"), marks=pytest.mark.slow),
+        pytest.param(BFLOAT16, marks=pytest.mark.runtime),
+        pytest.param(BFLOAT16, marks=pytest.mark.slow),
         pytest.param(
-            ("tilings/bfloat16", "faults/bfloat16", "matmul/float16", "fused/float16", "attention/float16"),
+            (
+                "tilings/bfloat16",
+                "faults/bfloat16",
+                "matmul/float16",
+                "int4/float16",
+                "fused/float16",
+                "attention/float16",
+            ),
             marks=pytest.mark.slow,
         ),
     ],

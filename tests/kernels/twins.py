@@ -10,10 +10,12 @@ import torch
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.chunks import Chunks
 from mistral_serve.kernels.gpu import packed_matmul, paged_attention
+from mistral_serve.kernels.gpu.heat import RACED
 from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
 from mistral_serve.kernels.gpu.repacked import Repacked
+from mistral_serve.kernels.gpu.repacked_int4 import RepackedInt4
 from mistral_serve.model.batch import POSITION, TABLE
-from mistral_serve.quant import nf4
+from mistral_serve.quant import int4, nf4
 from testbed.engines import relative_error
 from tests.kernels import ptx
 
@@ -28,7 +30,7 @@ def assert_close(actual, expected, dtype):
 
 def multiply(matrix, x, tiling, splits=1):
     counters = packed_matmul.new_counters(matrix.shape, x.device)
-    y = packed_matmul.packed_matmul(Repacked.of(matrix, x.dtype), x, tiling, splits, counters)
+    y = packed_matmul.packed_matmul(RACED[matrix.layout][0].of(matrix, x.dtype), x, tiling, splits, counters)
     assert not counters.any()
     return y
 
@@ -49,6 +51,17 @@ def check_matmul(dtype):
     y = multiply(matrix, torch.eye(128, dtype=dtype), packed_matmul.TILINGS[128][0])
     assert torch.equal(y.T, matrix.expanded(dtype))
     assert torch.equal(packed_matmul.expand(Repacked.of(matrix, dtype)), matrix.expanded(dtype))
+
+
+def check_int4(dtype):
+    """With one, two and four words of scales a step. Each weight is rounded once, so all are seen exactly."""
+    for group_size in (128, 64, 32):
+        matrix, x = int4.random_matrix((48, 320), group_size, torch.Generator()), torch.randn(13, 320).to(dtype)
+        assert torch.equal(packed_matmul.expand(RepackedInt4.of(matrix, dtype)), matrix.expanded(dtype))
+        assert_close(multiply(matrix, x, packed_matmul.TILINGS[16][0], 2), x.float() @ matrix.expanded().T, dtype)
+    matrix = int4.random_matrix((48, 128), 32, torch.Generator())
+    y = multiply(matrix, torch.eye(128, dtype=dtype), packed_matmul.TILINGS[128][0])
+    assert torch.equal(y.T, matrix.expanded(dtype))
 
 
 def check_tilings(dtype):
@@ -119,6 +132,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     check = {
         "matmul": check_matmul,
+        "int4": check_int4,
         "tilings": check_tilings,
         "fused": check_fused,
         "attention": check_attention,

@@ -1,5 +1,8 @@
 """The GPU's step at the 24B shapes, as far as a CPU can follow it. tests/test_gpu.py has the rest."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -10,9 +13,10 @@ from mistral_serve.engine.sampling import sample
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.kernels import Kernels
 from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
+from mistral_serve.model.calibration import held_projections
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant import Matrices, nf4
+from mistral_serve.quant import Matrices, feedback
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt
 from testbed import family, models
@@ -87,7 +91,7 @@ def test_a_mixed_step_keeps_every_tensor_on_the_gpu(launches, tmp_path, monkeypa
     kernels, cuda = cards.real_decoder(tmp_path, seconds, layers=2).kernels, torch.device("cuda", 0)
     source = models.mistral3_config(models.REAL_TEXT | {"num_hidden_layers": 2})
     stored, table = RandomTensors(source, "meta", torch.bfloat16), list(range(1, 200))
-    monkeypatch.setattr(nf4.Nf4, "quantize", lambda _, values, dtype, device: cards.empty_matrix(values.shape, device))
+    monkeypatch.setattr("mistral_serve.model.decoder.held_projections", partial(cards.empty_projections, device=cuda))
     launches.clear()
     with FakeTensorMode(allow_non_fake_inputs=True):
         on_disk = {key: torch.empty(shape, dtype=torch.bfloat16) for key, shape in stored.shapes.items()}
@@ -98,6 +102,15 @@ def test_a_mixed_step_keeps_every_tensor_on_the_gpu(launches, tmp_path, monkeypa
     assert (logits.shape, logits.device) == ((3, 131072), cuda)
     # The matmul's counters were made with the kernels, on `meta`.
     assert {tensor.device for tensor in tensors(launches) if tensor.dtype != torch.int32} <= {cuda}
+
+
+@pytest.mark.parametrize("samples", [[], [Prompt([1] * 9)]], ids=["by default", "calibrated"])
+def test_quantizing_keeps_every_tensor_on_the_device_and_never_waits_for_it(samples):
+    source, meta = models.mistral3_config(models.MINIATURE_TEXT | {"num_hidden_layers": 1}), torch.device("meta")
+    weights = Weights(Matrices(parse_config(source), RandomTensors(source, "cpu", torch.bfloat16)), meta, None, "nf4")
+    with mock.patch.object(feedback, "_round_in_turn", lambda grid, ideal, *_: ideal.byte()):  # slow on `meta`
+        held = [part for parts in held_projections(weights, samples) for part in parts]
+    assert [part.packed.device for part in held] == [meta] * 7
 
 
 def test_sampling_reads_the_device_once():

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from mistral_serve.checkpoint.prepared import write
-from mistral_serve.quant import nf4
+from mistral_serve.checkpoint.prepared import shards
+from mistral_serve.quant import base
 from testbed.models import CHATML_TEMPLATE
 
 TEXT = {
@@ -51,6 +51,6 @@ def source(sources, tmp_path):
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    """So that small models too have several write, and matrices of several pieces."""
-    monkeypatch.setattr(write, "SHARD_BYTES", 1 << 20)
-    monkeypatch.setattr(nf4, "_VALUES_AT_ONCE", 5 * 512)
+    """So that small models too have several shards, and matrices of several pieces."""
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 20)
+    monkeypatch.setattr(base, "VALUES_AT_ONCE", 5 * 512)

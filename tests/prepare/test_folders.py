@@ -16,7 +16,7 @@ from huggingface_hub import constants
 
 from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.locate import find_checkpoint
-from mistral_serve.checkpoint.prepared import write
+from mistral_serve.checkpoint.prepared import shards
 from mistral_serve.checkpoint.prepared.manifest import check_prepared
 from mistral_serve.checkpoint.prepared.volume import prepared_folder as folder_on_volume
 from mistral_serve.checkpoint.prepared.write import prepare
@@ -46,14 +46,14 @@ def stamps(folder):
 
 
 def after_first_shard(monkeypatch, action):
-    save = write.save_file
+    save = shards.save_file
 
     def save_and_act(*arguments, **options):
         save(*arguments, **options)
-        monkeypatch.setattr(write, "save_file", save)
+        monkeypatch.setattr(shards, "save_file", save)
         action()
 
-    monkeypatch.setattr(write, "save_file", save_and_act)
+    monkeypatch.setattr(shards, "save_file", save_and_act)
 
 
 def test_the_command_shows_progress_and_a_second_run_changes_nothing(source, volume, capsys):
@@ -69,7 +69,7 @@ def test_the_command_shows_progress_and_a_second_run_changes_nothing(source, vol
 
 
 def test_shards_keep_to_their_size_and_are_as_readable_as_other_files(settings, volume, monkeypatch):
-    monkeypatch.setattr(write, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
     folder = prepare(settings, volume)
     sizes = sorted(path.stat().st_size for path in folder.glob("*.safetensors"))
     assert len(sizes) > 3
@@ -225,11 +225,11 @@ def test_a_volume_that_cannot_be_written_does_not_stop_a_start(settings, source,
 STALLING_REPLICA = """
 import sys
 from mistral_serve import Settings
-from mistral_serve.checkpoint.prepared import volume, write
+from mistral_serve.checkpoint.prepared import volume, shards
 from mistral_serve.checkpoint import locate as checkpoint
 
-save = write.save_file
-write.save_file = lambda *arguments, **options: (save(*arguments, **options), print(flush=True), sys.stdin.read())
+save = shards.save_file
+shards.save_file = lambda *arguments, **options: (save(*arguments, **options), print(flush=True), sys.stdin.read())
 settings = Settings.model_validate_json(sys.argv[1])
 volume.prepared_folder(checkpoint.find_checkpoint(settings, weights=False), settings)
 """

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import transformers
+from bitsandbytes.functional import dequantize_4bit
 
 from mistral_serve import LLM, Settings
-from mistral_serve.checkpoint.config import FAMILIES
 from mistral_serve.checkpoint.prepared.write import prepare
-from mistral_serve.quant.nf4 import Nf4
+from mistral_serve.schemas.model_config import is_quantized
 from testbed import pictures
+from testbed.engines import relative_error
+from tests.checkpoint.oracle import TEXT, ours, theirs
 
 TYPES = ["mistral3", "idefics3", "mistral", "llama"]
 SEEING = TYPES[:2]
@@ -43,12 +45,27 @@ def assert_same(prepared, fresh, model_type):
     ("model_type", "dtype"),
     [*((name, "auto") for name in TYPES), ("mistral3", "float32"), ("mistral3", "float16")],
 )
-def test_plain_transformers_loads_what_it_would_have_quantized(sources, tmp_path, model_type, dtype):
+def test_plain_transformers_loads_it_with_only_the_projections_rounded(sources, tmp_path, model_type, dtype):
     folder = prepare(Settings(model=str(sources[model_type]), dtype=dtype, device="cpu"), tmp_path / "out")
-    dtype = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
-    quantization = Nf4().quantization_config(FAMILIES[model_type].vision_modules, dtype)
-    fresh = load(sources[model_type], model_type, dtype=dtype, quantization_config=quantization)
-    assert_same(load(folder, model_type), fresh, model_type)
+    prepared, original = load(folder, model_type), load(sources[model_type], model_type)
+    assert prepared.dtype == (torch.bfloat16 if dtype == "auto" else getattr(torch, dtype))
+    assert (prepared.lm_head.weight is prepared.get_input_embeddings().weight) == (model_type in ("llama", "idefics3"))
+    for key, weight in prepared.named_parameters():
+        expected = original.get_parameter(key).to(prepared.dtype)
+        if is_quantized(key):
+            assert 0.05 < relative_error(dequantize_4bit(weight.data, weight.quant_state), expected) < 0.12
+        else:
+            assert torch.equal(weight, expected)
+    with torch.no_grad():
+        assert prepared(**inputs(prepared)).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("model_type", ["mistral3", "llama"])
+def test_plain_transformers_gives_the_tokens_of_our_start(sources, tmp_path, model_type):
+    folder = prepare(Settings(model=str(sources[model_type]), dtype="float32", device="cpu"), tmp_path / "out")
+    assert ours(sources[model_type], [TEXT], quantization="nf4") == theirs(
+        load(folder, model_type).dequantize(), [TEXT]
+    )
 
 
 def test_without_quantization_the_weights_are_kept(sources, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
 from mistral_serve.kernels.gpu import race
 from mistral_serve.kernels.gpu.choice import gpu_kernels
+from mistral_serve.model import decoder
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.model.weights import Weights
 from mistral_serve.quant import Matrices, nf4
@@ -52,6 +54,11 @@ def empty_matrix(shape, device):
     return nf4.Matrix4bit(packed, torch.empty(weights // 64, device=device), tuple(shape))
 
 
+def empty_projections(weights, device):
+    """In place of the quantizer, which has a test of its own on such tensors."""
+    return ([empty_matrix(part.shape, device) for part in parts] for _, _, parts in weights.projections())
+
+
 @contextlib.contextmanager
 def card_on_meta(home, seconds):
     """Tensors have no memory behind them, and so no values to check. The caller sees that Triton launches nothing."""
@@ -61,7 +68,7 @@ def card_on_meta(home, seconds):
         mock.patch.object(race, "require_close"),
         mock.patch.object(torch, "Generator", return_value=generator),
         mock.patch.object(nf4, "random_matrix", lambda shape, generator: empty_matrix(shape, "meta")),
-        mock.patch.object(nf4.Nf4, "quantize", lambda _, values, dtype, device: empty_matrix(values.shape, "meta")),
+        mock.patch.object(decoder, "held_projections", partial(empty_projections, device="meta")),
     ):
         yield
 

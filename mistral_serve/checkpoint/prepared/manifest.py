@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -14,11 +15,14 @@ from mistral_serve.checkpoint.locate import MANIFEST, Checkpoint, folder_fingerp
 from mistral_serve.errors import SetupError
 from mistral_serve.settings import Settings
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+NEAREST = "nearest"  # bitsandbytes' rounding, which a manifest that names none has
 
 
 class Recipe(BaseModel, frozen=True):
-    """All that decides a prepared folder's content."""
+    """What a prepared folder is a copy of. A volume's copy serves for it, however its weights were rounded."""
 
     model: str
     revision: str
@@ -40,6 +44,7 @@ class _Versioned(BaseModel):
 class Manifest(_Versioned):
     recipe: Recipe
     asked_for: str | None = None  # the branch, tag or commit that led to the recipe's revision
+    rounding: str = NEAREST  # or `searched`, `calibrated on` a digest of the samples, or `none` if we rounded nothing
     # Bytes by name. Only the weights are listed: people mend a chat template or a stop token by hand.
     weights: dict[str, int]
 
@@ -79,15 +84,35 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def write_manifest(folder: Path, recipe: Recipe, asked_for: str) -> None:
+def write_manifest(folder: Path, recipe: Recipe, asked_for: str, rounding: str) -> None:
     weights = {path.name: path.stat().st_size for path in sorted(folder.glob("model*.safetensors*"))}
-    manifest = Manifest(format_version=FORMAT_VERSION, recipe=recipe, asked_for=asked_for, weights=weights)
+    manifest = Manifest(
+        format_version=FORMAT_VERSION, recipe=recipe, asked_for=asked_for, rounding=rounding, weights=weights
+    )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8")
 
 
 def check_prepared(folder: Path) -> Recipe | None:
     """Refuse a prepared folder of a newer format, or with a shard missing or cut. Any other folder gives None."""
     return read_manifest(folder).recipe if (folder / MANIFEST).exists() else None
+
+
+def advise_on(folder: Path) -> None:
+    """Log what preparing a folder again would mend."""
+    manifest = read_manifest(folder)
+    recipe = manifest.recipe
+    if recipe.base == f"{recipe.model}@{recipe.revision}":
+        log.warning(
+            "%s was prepared from full weights and an adapter in one folder. If those weights were merged already, it "
+            "holds the adapter twice: remove the adapter's files from %s, and prepare it again.",
+            folder,
+            recipe.model,
+        )
+    if (manifest.rounding, recipe.quantization) == (NEAREST, "nf4"):
+        log.info(
+            "%s is used as it is. To get 4-bit weights that lose less, delete it and prepare the original model again.",
+            folder,
+        )
 
 
 def is_whole(folder: Path, recipe: Recipe) -> bool:

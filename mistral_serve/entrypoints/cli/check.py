@@ -1,7 +1,7 @@
 """Find out why a chat model talks nonsense.
 
 Print the exact prompt for a sample conversation, and exit 1 if the model's chat template or stop tokens are unfit for
-chat, or if every picture would fail. It reads only small files: no weights, no GPU.
+chat, if every picture would fail, or if the engine cannot serve it. It reads no weights, and needs no GPU.
 """
 
 import argparse
@@ -16,9 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mistral_serve.chat.check import examine
+    from mistral_serve.checkpoint.config import servable_config
     from mistral_serve.checkpoint.locate import find_checkpoint
 
-    checkpoint = find_checkpoint(read_settings(args), weights=False)
+    settings = read_settings(args)
+    checkpoint = find_checkpoint(settings, weights=False)
     report = examine(checkpoint.folder, pictures=True)
     if checkpoint.base:
         print(f"This is a LoRA adapter, to be merged into the weights of {checkpoint.base.name}.\n")
@@ -30,4 +32,5 @@ def run(args: argparse.Namespace) -> None:
         if not finding.unfit:
             print(f"warning: {finding.text}\n", flush=True)
     report.require_fit(checkpoint.name)
+    servable_config(checkpoint, settings)
     print(f"{checkpoint.name} is fit for chat.")

@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
     print(_report(budget, args.tokens))
     if args.gpu == "T4":
         print("\nOn a T4 the matmuls are bitsandbytes' and attention is torch's, in float16. Ours need a newer card.")
+        print("int4 weights are expanded at each step there, unless copies fit, so NF4 is much faster.")
 
 
 def _report(budget: "Budget", tokens: int) -> str:

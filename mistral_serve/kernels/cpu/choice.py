@@ -8,7 +8,7 @@ import torch
 from mistral_serve.kernels import JOBS, Kernels, Projection
 from mistral_serve.kernels.check import Probes, require_close
 from mistral_serve.kernels.cpu.library import Library
-from mistral_serve.quant import Dense, Matrix, nf4
+from mistral_serve.quant import Dense, Matrix, int4, nf4
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -39,10 +39,11 @@ def _checked_library(dtype: torch.dtype) -> Library | None:
     """Its matmuls are held to float32, on shapes that fill no tile and no pass of rows evenly."""
     generator = torch.Generator().manual_seed(0)
     matrix, x = nf4.random_matrix((150, 320), generator), torch.randn(71, 320, generator=generator)
-    exact = nf4.plainly_expanded(matrix)
+    exact, uniform = nf4.plainly_expanded(matrix), int4.random_matrix(matrix.shape, 128, generator)
     try:
         library = Library(dtype)
         require_close(library.nf4(matrix)(x), x @ exact.T)
+        require_close(library.int4(uniform)(x), uniform.matmul(x))
         require_close(library.bfloat16(Dense(exact.bfloat16()))(x), x @ exact.T)
     except Exception as error:
         advice = "Install gcc, with OpenMP and the C headers: apt install gcc libc6-dev"

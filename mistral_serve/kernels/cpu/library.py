@@ -10,15 +10,15 @@ from torch import Tensor
 
 from mistral_serve.kernels import Linear
 from mistral_serve.kernels.cpu import build
-from mistral_serve.quant import Dense, nf4
+from mistral_serve.quant import Dense, int4, nf4
 from mistral_serve.runtime import hardware
 
 _SIGNATURES = {
     "variant": (c_char_p, []),
-    "tiles_bytes": (c_long, [c_long] * 2),
+    "matrix_bytes": (c_long, [c_long] * 3),
     "scratch_bytes": (c_long, [c_long] * 2),
-    "nf4_pack": (None, [c_void_p] * 3 + [c_long] * 2 + [c_int]),
-    "nf4_matmul": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
+    "pack": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
+    "packed_matmul": (None, [c_void_p] * 4 + [c_long] * 4 + [c_int]),
     "bfloat16_matmul": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
     "add_norm": (None, [c_void_p] * 5 + [c_float] + [c_long] * 2 + [c_int]),
     "rope_and_store": (None, [c_void_p] * 7 + [c_long] * 4 + [c_int]),
@@ -42,19 +42,22 @@ class Library:
             function = getattr(self._functions, name)
             function.restype, function.argtypes = result, arguments
         self.variant: str = self._functions.variant().decode()
-        self.by_layout: dict[str | None, Callable[[Any], Linear]] = {"nf4": self.nf4, "bfloat16": self.bfloat16}
+        self.by_layout: dict[str | None, Callable[[Any], Linear]] = {
+            "nf4": self.nf4,
+            "int4": self.int4,
+            "bfloat16": self.bfloat16,
+        }
         self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def nf4(self, matrix: nf4.Matrix4bit) -> Linear:
-        """The layer holds the same 4 bits in another order, so the matrix can go."""
-        outputs, inputs = matrix.shape
-        tiles = hardware.empty_on_huge_pages((self._functions.tiles_bytes(outputs, inputs),), torch.uint8)
-        self._run("nf4_pack", [matrix.packed, matrix.absmax.bfloat16(), tiles], outputs, inputs)
-        return partial(self._multiply, "nf4_matmul", tiles, outputs, inputs, self._functions.scratch_bytes(1, inputs))
+        return self._packed([matrix.packed, matrix.absmax.bfloat16(), None], (*matrix.shape, 0))
+
+    def int4(self, matrix: int4.MatrixInt4) -> Linear:
+        scales, zeros = matrix.by_run()
+        return self._packed([matrix.packed, scales.float(), zeros], (*matrix.shape, int4.run_length(matrix.group_size)))
 
     def bfloat16(self, matrix: Dense) -> Linear:
-        outputs, inputs = matrix.shape
-        return partial(self._multiply, "bfloat16_matmul", matrix.values, outputs, inputs, inputs * 4)  # in float32
+        return partial(self._multiply, "bfloat16_matmul", matrix.values, matrix.shape, matrix.shape[1] * 4)  # float32
 
     def add_norm(self, stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         rows, width = stream.shape
@@ -84,17 +87,23 @@ class Library:
         self._run("paged_attention", tensors, *tables.shape, kv_heads, heads // kv_heads, dim)
         return output
 
-    def _multiply(self, kernel: str, weights: Tensor, outputs: int, inputs: int, row_scratch: int, x: Tensor) -> Tensor:
-        """A step calls this hundreds of times, and even a `to` that changes nothing takes microseconds."""
-        if x.dtype != self.dtype:
-            return self._multiply(kernel, weights, outputs, inputs, row_scratch, x.to(self.dtype)).to(x.dtype)
+    def _packed(self, tensors: list[Tensor | None], sizes: tuple[int, ...]) -> Linear:
+        """The layer holds the same 4 bits in another order, so the matrix can go."""
+        tiles = hardware.empty_on_huge_pages((self._functions.matrix_bytes(*sizes),), torch.uint8)
+        self._run("pack", [*tensors, tiles], *sizes)
+        return partial(self._multiply, "packed_matmul", tiles, sizes, self._functions.scratch_bytes(1, sizes[1]))
+
+    def _multiply(self, kernel: str, weights: Tensor, sizes: tuple[int, ...], row_scratch: int, x: Tensor) -> Tensor:
+        """`sizes` start with the outputs and the inputs."""
+        if x.dtype != self.dtype:  # a step comes here hundreds of times, and a `to` that changes nothing is not free
+            return self._multiply(kernel, weights, sizes, row_scratch, x.to(self.dtype)).to(x.dtype)
         rows, width = x.shape
-        if width != inputs:  # C would read past its end
-            raise ValueError(f"a matrix with {inputs} inputs was given {width}")
+        if width != sizes[1]:  # C would read past its end
+            raise ValueError(f"a matrix with {sizes[1]} inputs was given {width}")
         if self._scratch.nbytes < rows * row_scratch:
             self._scratch = torch.empty(rows * row_scratch, dtype=torch.uint8)
-        y = x.new_empty(rows, outputs)
-        self._run(kernel, [weights, x, y, self._scratch], rows, outputs, inputs)
+        y = x.new_empty(rows, sizes[0])
+        self._run(kernel, [weights, x, y, self._scratch], rows, *sizes)
         return y
 
     def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: float) -> None:

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from mistral_serve.kernels import JOBS, Kernels, Projection
 from mistral_serve.kernels.check import Probes
 from mistral_serve.kernels.gpu.borrowed import borrow
-from mistral_serve.kernels.gpu.heat import BITSANDBYTES, Heat, Shape
+from mistral_serve.kernels.gpu.heat import RACED, Heat, Shape
 from mistral_serve.kernels.gpu.race import Race
-from mistral_serve.kernels.gpu.repacked import DTYPES, Repacked
+from mistral_serve.kernels.gpu.repacked import DTYPES
 from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 from mistral_serve.quant import Matrix, held_format
-from mistral_serve.quant.nf4 import BLOCK, Matrix4bit
+from mistral_serve.quant.nf4 import BLOCK
 from mistral_serve.runtime import hardware
 from mistral_serve.schemas.model_config import ModelConfig
 from mistral_serve.settings import Settings
@@ -42,10 +42,10 @@ def gpu_kernels(
     entrants = _fused_kernels() if with_triton else {}
     entrants = {name: kernel for name, kernel in entrants.items() if with_products or "attention" not in name}
     fused = _choose_operations(race, entrants, Probes(config, device, dtype, PROBED_BLOCKS))
-    in_nf4 = held_format(config, settings.quantization).name == "nf4"  # the one layout that has candidates to race
-    shapes = [shape for shape in config.matrix_shapes.values() if in_nf4 and not shape[1] % BLOCK]
+    held = held_format(config, settings.quantization)
+    shapes = [shape for shape in config.matrix_shapes.values() if held.name in RACED and not shape[1] % BLOCK]
     copy_bytes = {shape: shapes.count(shape) * config.layers * math.prod(shape) * dtype.itemsize for shape in shapes}
-    heats = [Heat(race, shape, device, dtype) for shape in copy_bytes]
+    heats = [Heat(race, held, shape, device, dtype) for shape in copy_bytes]
     ours = _choose_multipliers(heats) if with_products and dtype in DTYPES else {}
     borrowed = borrow([heat for heat in heats if heat.shape not in ours], copy_bytes, room_for_copies)
     race.save()
@@ -57,18 +57,18 @@ def gpu_kernels(
     def projection(matrix: Matrix) -> Projection:
         if matrix.shape == (config.vocabulary_size, config.width) and ours:
             return Projection(partial(_in_equal_parts, matrix))
-        if not (isinstance(matrix, Matrix4bit) and matrix.layout == "nf4" and matrix.shape in copy_bytes):
+        if matrix.layout != held.name or matrix.shape not in copy_bytes:
             return Projection(matrix.matmul)
         if matrix.shape in borrowed:
             return Projection(borrowed[matrix.shape].linear(matrix, dtype))
-        repacked, multiplier = Repacked.of(matrix, dtype), ours[matrix.shape]
+        kind, library = RACED[held.name]
+        repacked, multiplier = kind.of(matrix, dtype), ours[matrix.shape]
         ways = (partial(way, repacked) for way in (multiplier.of_answers, multiplier.of_prompts))
-        return Projection(*(_guarded("matmul", way, repacked.matmul, BITSANDBYTES, names) for way in ways))
+        return Projection(*(_guarded("matmul", way, repacked.matmul, library, names) for way in ways))
 
     for operation, kernel in fused.items():
         fused[operation] = _guarded(JOBS[operation], kernel, getattr(Kernels(), operation), "torch", names)
-    # Only bitsandbytes' time grows over the first few rows.
-    cheap = not any(BITSANDBYTES in choice.names[1:3] for choice in borrowed.values())
+    cheap = all(choice.extra_rows_are_cheap for choice in borrowed.values())
     apart = bool(ours) and "decode_attention" in fused
     return Kernels(projection, **fused, extra_rows_are_cheap=cheap, prompts_apart=apart, names=names)
 
@@ -104,7 +104,7 @@ def _guarded(job: str, kernel: Callable, twin: Callable, twin_name: str, names: 
 def _new_race(config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype) -> Race:
     versions = [metadata.version("bitsandbytes"), torch.__version__]  # torch demands one version of Triton
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    shapes = [config.matrix_shapes, config.head_dim]
+    shapes = [config.matrix_shapes, config.head_dim, held_format(config, settings.quantization)]
     facts = [hardware.card(device), versions, sources, shapes, dtype, settings.cuda_graphs]
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     record = prepare_for_triton(settings) / f"mistral-serve-times-{digest}.json"

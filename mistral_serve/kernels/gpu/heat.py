@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mistral_serve.kernels.gpu.race import Race
-from mistral_serve.kernels.gpu.repacked import Repacked
-from mistral_serve.quant import nf4
-from mistral_serve.quant.nf4 import Matrix4bit
+from mistral_serve.kernels.gpu.repacked import Repacked, Steps
+from mistral_serve.kernels.gpu.repacked_int4 import RepackedInt4
+from mistral_serve.quant import Matrix, WeightFormat
 
-BITSANDBYTES, EXPANDED = "bitsandbytes", "expanded"
+# By the name of each format that has candidates to race: our order for it, and whose its plain matmul is.
+RACED: dict[str, tuple[type[Steps], str]] = {"nf4": (Repacked, "bitsandbytes"), "int4": (RepackedInt4, "torch")}
+EXPANDED = "expanded"
 TIMED_BYTES = 128 << 20  # of distinct weights, or the card's own cache would hold them as it never does in a step
 
 Shape = tuple[int, ...]
@@ -27,16 +29,17 @@ class Candidate(NamedTuple):
 
 
 class Heat:
-    def __init__(self, race: Race, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, race: Race, held: WeightFormat, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         self.shape, self.device, self.dtype, self._race = shape, device, dtype, race
+        self._held, (self._kind, self.library) = held, RACED[held.name]
         self._generator = torch.Generator(device).manual_seed(0)
-        self.matrix_count = min(math.ceil(TIMED_BYTES / (math.prod(shape) * nf4.BYTES_PER_WEIGHT)), 16)
+        self.matrix_count = min(math.ceil(TIMED_BYTES / (math.prod(shape) * held.bytes_per_weight(2))), 16)
 
     def ours(self, matmul: Matmul) -> Candidate:
         return Candidate(matmul, lambda: self._repacked)
 
     def borrowed(self, with_copy: bool) -> dict[str, Candidate]:
-        candidates = {BITSANDBYTES: Candidate(Matrix4bit.matmul, lambda: self._matrices)}
+        candidates = {self.library: Candidate(lambda matrix, x: matrix.matmul(x), lambda: self._matrices)}
         if with_copy:
             candidates[EXPANDED] = Candidate(lambda copy, x: F.linear(x, copy), lambda: self._copies)
         return candidates
@@ -63,12 +66,12 @@ class Heat:
         return torch.randn(rows, self.shape[1], generator=self._generator, device=self.device).to(self.dtype)
 
     @cached_property
-    def _matrices(self) -> list[Matrix4bit]:
-        return [nf4.random_matrix(self.shape, self._generator) for _ in range(self.matrix_count)]
+    def _matrices(self) -> list[Matrix]:
+        return [self._held.random_matrix(self.shape, self._generator) for _ in range(self.matrix_count)]
 
     @cached_property
-    def _repacked(self) -> list[Repacked]:
-        return [Repacked.of(matrix, self.dtype) for matrix in self._matrices]
+    def _repacked(self) -> list[Steps]:
+        return [self._kind.of(matrix, self.dtype) for matrix in self._matrices]
 
     @cached_property
     def _copies(self) -> list[Tensor]:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mistral_serve.kernels.gpu import packed_matmul
-from mistral_serve.kernels.gpu.heat import BITSANDBYTES, Heat
+from mistral_serve.kernels.gpu.heat import Heat
 from mistral_serve.kernels.gpu.packed_matmul import TILINGS, Tiling
-from mistral_serve.kernels.gpu.repacked import Repacked
+from mistral_serve.kernels.gpu.repacked import Steps
 from mistral_serve.runtime import hardware
 
 FUSED_ROWS = 512  # a longer prompt is done sooner by expanding the matrix for cuBLAS
@@ -31,10 +31,10 @@ class Multiplier:
         tilings = next(tilings for most, tilings in TILINGS.items() if rows <= most)
         return {f"triton {tiling.outputs} outputs": replace(self, tilings=(tiling,)) for tiling in tilings}
 
-    def of_answers(self, matrix: Repacked, x: Tensor) -> Tensor:
+    def of_answers(self, matrix: Steps, x: Tensor) -> Tensor:
         return packed_matmul.packed_matmul(matrix, x, self._tiling(len(x)), self.splits, self.counters)
 
-    def of_prompts(self, matrix: Repacked, x: Tensor) -> Tensor:
+    def of_prompts(self, matrix: Steps, x: Tensor) -> Tensor:
         if len(x) > FUSED_ROWS:
             return F.linear(x, packed_matmul.expand(matrix))
         return packed_matmul.packed_matmul(matrix, x, self._tiling(len(x)), 1, self.counters)
@@ -46,7 +46,7 @@ class Multiplier:
 def tuned_multiplier(heat: Heat) -> Multiplier | None:
     """For each range of rows, the fastest tiling that is right at both of its ends.
 
-    The weights are held in one order only, so ours serves all rows or none. It must beat bitsandbytes on the whole.
+    The weights are held in one order only, so ours serves all rows or none. It must beat the plain way on the whole.
     """
     untuned, leads = Multiplier.untuned(heat), []
     chosen: list[Tiling] = []
@@ -54,7 +54,7 @@ def tuned_multiplier(heat: Heat) -> Multiplier | None:
         ours = untuned.alternatives(most)
         candidates = {name: heat.ours(each.of_answers) for name, each in ours.items()}
         seconds = heat.ranking(most, candidates | heat.borrowed(with_copy=False))
-        plain_seconds = seconds.pop(BITSANDBYTES, float("inf"))
+        plain_seconds = seconds.pop(heat.library, float("inf"))
         right = (name for name in seconds if all(heat.passes(n, name, ours[name].of_answers) for n in (fewest, most)))
         if (best := next(right, None)) is None:
             return None

@@ -5,6 +5,7 @@ A row's sum runs over the inputs in their order, whatever the tiling and whichev
 only on the number of splits.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mistral_serve.kernels.gpu.repacked import STEP, Repacked, lookup_ptx
+from mistral_serve.kernels.gpu.repacked import STEP, Steps
 
 
 class Tiling(NamedTuple):
@@ -43,8 +44,8 @@ def new_counters(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.zeros(triton.cdiv(shape[0], 64), dtype=torch.int32, device=device)
 
 
-def packed_matmul(matrix: Repacked, x: Tensor, tiling: Tiling, splits: int, counters: Tensor) -> Tensor:
-    rows, (outputs, inputs), (steps, stride) = len(x), matrix.shape, matrix.scales.shape
+def packed_matmul(matrix: Steps, x: Tensor, tiling: Tiling, splits: int, counters: Tensor) -> Tensor:
+    rows, (outputs, inputs), (steps, stride, _) = len(x), matrix.shape, matrix.codes.shape
     if splits > 1 and rows > tiling.rows:  # they would share their counters
         return torch.cat([packed_matmul(matrix, part, tiling, splits, counters) for part in x.split(tiling.rows)])
     if inputs % STEP:
@@ -53,22 +54,27 @@ def packed_matmul(matrix: Repacked, x: Tensor, tiling: Tiling, splits: int, coun
     parts = x.new_empty((splits, rows, outputs) if splits > 1 else 4, dtype=torch.float32)
     _matmul[triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), splits](
         x.contiguous(), matrix.codes, matrix.scales, y, parts, counters, rows, outputs, steps * STEP, stride,
-        tiling.rows, tiling.outputs, tiling.stages, *_lookups(x.dtype), num_warps=tiling.warps,
+        tiling.rows, tiling.outputs, tiling.stages, *_format(matrix), num_warps=tiling.warps,
     )  # fmt: skip
     return y
 
 
-def expand(matrix: Repacked) -> Tensor:
+def expand(matrix: Steps) -> Tensor:
     """The very weights that `packed_matmul` multiplies by."""
-    steps, stride = matrix.scales.shape
+    steps, stride, _ = matrix.codes.shape
     weights = matrix.codes.new_empty((stride, steps * STEP), dtype=matrix.dtype)
-    _expand[steps, stride // 64](matrix.codes, matrix.scales, weights, stride, steps * STEP, *_lookups(matrix.dtype))
+    _expand[steps, stride // 64](matrix.codes, matrix.scales, weights, stride, steps * STEP, *_format(matrix))
     return weights[: matrix.shape[0], : matrix.shape[1]]
 
 
-def _lookups(dtype: torch.dtype) -> list[str]:
+def _format(matrix: Steps) -> tuple[int | str, ...]:
+    return len(matrix.scales) // len(matrix.codes), *_lookups(type(matrix), matrix.dtype)
+
+
+@cache
+def _lookups(kind: type[Steps], dtype: torch.dtype) -> list[str]:
     """Passed as arguments. As globals, Triton 3.3's cache would miss a change in them."""
-    return [lookup_ptx(dtype, quarter) for quarter in range(4)]
+    return [kind.ptx(dtype, quarter) for quarter in range(4)]
 
 
 @triton.jit
@@ -76,26 +82,36 @@ def _weights(codes, scales, like, LOOKUP: tl.constexpr):
     return tl.inline_asm_elementwise(LOOKUP, "=r,r,r,r", [codes, scales], like.dtype.element_ty, True, 2)
 
 
+@triton.jit
+def _scales(at, stride, WORDS: tl.constexpr):
+    """Of a step's four quarters."""
+    first = tl.load(at)
+    second = tl.load(at + stride) if WORDS == 4 else first
+    third = tl.load(at + WORDS // 2 * stride) if WORDS > 1 else first
+    return first, second, third, tl.load(at + 3 * stride) if WORDS == 4 else third
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     x, codes, scales, y, parts, counters, rows, outputs, inputs, stride,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, WORDS: tl.constexpr,
     Q0: tl.constexpr, Q1: tl.constexpr, Q2: tl.constexpr, Q3: tl.constexpr,
 ):  # fmt: skip
     tile, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     output, row = tile * TILE + tl.arange(0, TILE)[:, None], tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     first, last = split * (inputs // 128) // splits, (split + 1) * (inputs // 128) // splits
-    x, codes, scales = x + first * 128, codes + first * stride * 32, scales + first * stride
+    x, codes, scales = x + first * 128, codes + first * stride * 32, scales + first * stride * WORDS
     code_at, x_at = output * 32 + tl.arange(0, 32)[None, :], row * inputs + tl.arange(0, 32)[:, None]
 
     total = tl.zeros((TILE, ROWS), tl.float32)
     for _ in tl.range(first, last, num_stages=STAGES):
-        words, scale = tl.load(codes + code_at), tl.load(scales + output)
-        total = tl.dot(_weights(words, scale, x, Q0), tl.load(x + x_at, row < rows, 0.0), total)
-        total = tl.dot(_weights(words, scale, x, Q1), tl.load(x + 32 + x_at, row < rows, 0.0), total)
-        total = tl.dot(_weights(words, scale, x, Q2), tl.load(x + 64 + x_at, row < rows, 0.0), total)
-        total = tl.dot(_weights(words, scale, x, Q3), tl.load(x + 96 + x_at, row < rows, 0.0), total)
-        x, codes, scales = x + 128, codes + stride * 32, scales + stride
+        words = tl.load(codes + code_at)
+        s0, s1, s2, s3 = _scales(scales + output, stride, WORDS)
+        total = tl.dot(_weights(words, s0, x, Q0), tl.load(x + x_at, row < rows, 0.0), total)
+        total = tl.dot(_weights(words, s1, x, Q1), tl.load(x + 32 + x_at, row < rows, 0.0), total)
+        total = tl.dot(_weights(words, s2, x, Q2), tl.load(x + 64 + x_at, row < rows, 0.0), total)
+        total = tl.dot(_weights(words, s3, x, Q3), tl.load(x + 96 + x_at, row < rows, 0.0), total)
+        x, codes, scales = x + 128, codes + stride * 32, scales + stride * WORDS
 
     at, real = row * outputs + output, (row < rows) & (output < outputs)
     if splits > 1:
@@ -115,13 +131,15 @@ def _matmul(
 
 @triton.jit
 def _expand(
-    codes, scales, weights, stride, inputs, Q0: tl.constexpr, Q1: tl.constexpr, Q2: tl.constexpr, Q3: tl.constexpr
-):
+    codes, scales, weights, stride, inputs,
+    WORDS: tl.constexpr, Q0: tl.constexpr, Q1: tl.constexpr, Q2: tl.constexpr, Q3: tl.constexpr,
+):  # fmt: skip
     step, column = tl.program_id(0), tl.arange(0, 32)[None, :]
     output = tl.program_id(1) * 64 + tl.arange(0, 64)[:, None]
-    words, scale = tl.load(codes + (step * stride + output) * 32 + column), tl.load(scales + step * stride + output)
+    words = tl.load(codes + (step * stride + output) * 32 + column)
+    s0, s1, s2, s3 = _scales(scales + step * stride * WORDS + output, stride, WORDS)
     at = weights + output * inputs + step * 128 + column
-    tl.store(at, _weights(words, scale, weights, Q0))
-    tl.store(at + 32, _weights(words, scale, weights, Q1))
-    tl.store(at + 64, _weights(words, scale, weights, Q2))
-    tl.store(at + 96, _weights(words, scale, weights, Q3))
+    tl.store(at, _weights(words, s0, weights, Q0))
+    tl.store(at + 32, _weights(words, s1, weights, Q1))
+    tl.store(at + 64, _weights(words, s2, weights, Q2))
+    tl.store(at + 96, _weights(words, s3, weights, Q3))

@@ -5,8 +5,10 @@ two neighbours from each quarter, a byte for each. Tensor cores want two neighbo
 loads the words as if they were 16-bit weights, and each gives it four operands with no shuffling between threads.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,11 +24,27 @@ _BYTES_AT_ONCE = 1 << 24  # a lookup in torch takes four times as much for its i
 
 
 @dataclass
-class Repacked(Matrix):
+class Steps(Matrix):
+    """What the kernels read, in any format."""
+
     codes: Tensor  # int16 [steps, outputs, 32]
-    scales: Tensor  # int32 [steps, outputs]: both blocks' in `dtype`, which is exact if the weights came in that
+    scales: Tensor  # int32 [steps * words, outputs], with 1, 2 or 4 words for a step's quarters
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @classmethod
+    @abstractmethod
+    def of(cls, matrix: Any, dtype: torch.dtype) -> "Steps": ...
+
+    @staticmethod
+    @abstractmethod
+    def ptx(dtype: torch.dtype, quarter: int) -> str:
+        """It puts a quarter's two weights into $0, from a word of codes in $1 and the quarter's scales in $2."""
+
+
+@dataclass
+class Repacked(Steps):
+    """A step's one word of scales has both blocks' in `dtype`, which is exact for ours."""
 
     @classmethod
     def of(cls, matrix: Matrix4bit, dtype: torch.dtype) -> "Repacked":
@@ -48,6 +66,10 @@ class Repacked(Matrix):
     def expanded(self, dtype: torch.dtype | None = None) -> Tensor:
         return self.restored().expanded(dtype)
 
+    @staticmethod
+    def ptx(dtype: torch.dtype, quarter: int) -> str:
+        return _lookup_ptx(dtype, quarter)
+
 
 def _renumbered(packed: Tensor, new_codes: Tensor) -> Tensor:
     new_bytes = (new_codes[:, None] << 4 | new_codes).flatten().to(packed)
@@ -66,12 +88,9 @@ def _order(dtype: torch.dtype) -> Tensor:
     return (low + 2 * high).argsort(stable=True).view(8, 2).T.flatten()
 
 
-@cache
-def lookup_ptx(dtype: torch.dtype, quarter: int) -> str:
-    """PTX that puts a quarter's two weights into $0, from a word of codes in $1 and the step's scales in $2.
-
-    `prmt` picks four of eight bytes, by four nibbles. So the table is cut into two planes, of low and of high bytes,
-    and each plane into two halves. Two quarters share all but their last lines, which ptxas then runs only once.
+def _lookup_ptx(dtype: torch.dtype, quarter: int) -> str:
+    """`prmt` picks four of eight bytes, by four nibbles. So the table is cut into two planes, of low and of high
+    bytes, and each plane into two halves. Two quarters share all but their last lines, which ptxas runs only once.
     """
     lower, upper = _value_bytes(dtype)[_order(dtype)].chunk(2)
     lines = ["mov.b32 codes, $1;"]
