@@ -10,11 +10,26 @@ from pathlib import Path
 
 from mistral_serve.entrypoints.cli.options import add_settings, read_settings
 from mistral_serve.entrypoints.cli.terminal import quiet_libraries
-from mistral_serve.settings import WEIGHTS
+from mistral_serve.errors import InvalidRequest, errors_renamed
+from mistral_serve.schemas.tokens import Prompt
+from mistral_serve.settings import WEIGHTS, Settings
+
+READING = ("prompt", "system", "recursive", "sheet", "encoding")  # fields of a batch job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        type=Path,
+        metavar="FILE",
+        help="take much longer, and lose less: fit the weights to built-in text, and to any INPUT that `batch` reads",
+    )
+    group = parser.add_argument_group("how to read FILE", "As in `batch`.")
+    for name in READING:
+        group.add_argument(f"--{name}", **{"action": "store_true"} if name == "recursive" else {})
     add_settings(parser, WEIGHTS)
 
 
@@ -23,7 +38,21 @@ def run(args: argparse.Namespace) -> None:
     quiet_libraries()
     from mistral_serve.checkpoint.prepared.write import prepare
 
-    folder = prepare(settings, args.folder)
+    folder = prepare(settings, args.folder, _samples(args, settings))
     size = sum(path.stat().st_size for path in folder.iterdir())
     flags = f"--model {shlex.quote(str(folder))}" + (" --quantization none" if settings.quantization == "none" else "")
     print(f"Ready, {size / 1e9:.2f} GB. Use it with {flags}", file=sys.stderr)
+
+
+def _samples(args: argparse.Namespace, settings: Settings) -> list[Prompt]:
+    reading = {name: getattr(args, name) for name in READING if getattr(args, name)}
+    if reading and not isinstance(args.calibrate, Path):
+        raise InvalidRequest(f"--{min(reading)}", "it goes with --calibrate FILE")
+    if not args.calibrate:
+        return []
+    from mistral_serve.batch.arguments import Job
+    from mistral_serve.batch.samples import sample_prompts
+
+    job = Job(args.calibrate, Path("unwritten.jsonl"), **reading) if isinstance(args.calibrate, Path) else None
+    with errors_renamed(lambda error: error.at("--calibrate") if error.field == "INPUT" else error):
+        return sample_prompts(job, settings)
