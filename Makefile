@@ -38,6 +38,7 @@ gpu-check:  ## The GPU tests and the benchmarks at the real shapes, in the activ
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check: torch sees no CUDA GPU")'
 	$(PYTHON) -m pytest tests/test_gpu.py
 	$(PYTHON) -m benchmarks.matmuls
+	$(PYTHON) -m benchmarks.quantizing
 	$(PYTHON) -m benchmarks.callers
 	$(PYTHON) -m benchmarks.throughput --real-shapes
 
