@@ -12,7 +12,7 @@ STAMP := $(shell (pwd; cat pyproject.toml) | cksum | cut -d' ' -f1)
 BASE := $(ENVS)/venv/base-$(STAMP)
 DEV := $(ENVS)/venv/dev-$(STAMP)
 
-.PHONY: run install lint test test-slow benchmark gpu-check
+.PHONY: run install lint test-models test test-slow benchmark gpu-check
 
 run: $(BASE)  ## Answer a question about the bundled picture.
 	$(BIN)/mistral-serve ask "What does the sign say?" --image examples/sign.png --max-tokens 60 --model "$(MODEL)"
@@ -24,8 +24,12 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test-models: $(DEV)
+	$(BIN)/python -m testbed
+
 # Reordered, files with few tests would come last. Those are the longest, and would leave a worker idle.
-test: lint  ## Lint, types and tests.
+test: $(DEV)  ## Lint, types and tests.
+	$(MAKE) --no-print-directory -j2 lint test-models
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test-slow: $(DEV)  ## Soaks, other people's clients and other long runs.
