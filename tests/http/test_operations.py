@@ -77,6 +77,24 @@ def test_the_right_key_passes(locked):
         openai_client(str(locked.base_url).rstrip("/"), "wrong").models.list()
 
 
+@pytest.mark.parametrize(
+    ("as_bearer", "own", "status"), [(None, KEY, 200), ("none", KEY, 200), (KEY, "none", 200), ("a", "b", 401)]
+)
+def test_the_key_may_come_in_anthropics_header_on_any_route(locked, as_bearer, own, status):
+    headers = {"X-Api-Key": own.encode()} | (bearer(as_bearer) if as_bearer else {})
+
+    assert locked.get("/v1/models", headers=headers).status_code == status
+
+
+def test_a_page_may_send_anthropics_headers(miniature_llm):
+    names, origin = "x-api-key,anthropic-version,anthropic-beta", "https://app.example.com"
+    asked = {"Origin": origin, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": names}
+    with served(miniature_llm, api_key=KEY, allowed_origins=origin) as http:
+        preflight = http.options(CHAT, headers=asked)
+
+    assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (200, names)
+
+
 def test_a_wrong_path_or_method_is_told_the_right_one(http):
     assert CHAT in refusal(http.post("/chat/completions", json=SHORT), 404)["message"]
     assert "POST" in refusal(http.get(CHAT), 405)["message"]

@@ -60,7 +60,8 @@ class Gate:
         if self._key is not None and scope["path"] not in operations.PATHS:
             headers = dict(scope["headers"])
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            given = [scheme.lower() == b"bearer" and token, key_header and headers.get(key_header.lower().encode())]
+            given = [scheme.lower() == b"bearer" and token]
+            given += [headers.get(name.lower().encode()) for name in ("x-api-key", key_header) if name]
             if not any(key and hmac.compare_digest(key.strip(), self._key) for key in given):
                 message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
                 raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
