@@ -5,15 +5,15 @@ Each step is awaited. So a request that waits holds no thread, and one whose cal
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from mistral_serve.chat import Codec, ReplyRules
+from mistral_serve.chat import Codec, ReplyReader, ReplyRules
 from mistral_serve.chat.framing import begun_reply
 from mistral_serve.chat.grammar.trial import SAFE_COMPLEXITY
 from mistral_serve.documents.limits import blaming
 from mistral_serve.documents.reading import Documents, read_documents
 from mistral_serve.engine.constraints import Constraint, Grammars
+from mistral_serve.engine.sequence import PromptWork, Sampling, Sequence
 from mistral_serve.errors import InvalidRequest, too_long
 from mistral_serve.runtime.shared_jobs import SharedJobs
 from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
@@ -22,13 +22,7 @@ from mistral_serve.schemas.tokens import Prompt
 from mistral_serve.settings import Settings
 
 CACHED_GRAMMARS = 64
-
-
-@dataclass(frozen=True)
-class Admitted:
-    prompt: Prompt
-    max_tokens: int
-    constraints: list[Constraint | None]  # one for each choice
+MAX_COPIED = 8_000_000  # a prompt's tokens and its schemas' characters, times the choices, which each hold a copy
 
 
 class Admission:
@@ -41,15 +35,17 @@ class Admission:
         self._compilers = Workers("grammars", {SAFE_COMPLEXITY: settings.max_compiles, math.inf: settings.max_compiles})
         self._compiled: SharedJobs[Constraint | InvalidRequest] = SharedJobs(CACHED_GRAMMARS)
 
-    async def admit(self, request: ChatRequest, choices: int) -> Admitted:
+    async def admit(self, request: ChatRequest, choices: int) -> list[tuple[Sequence, ReplyReader]]:
         """Every mistake in a request shows here, so none is found after its stream has begun."""
         documents = await self._fetch(request)
         prompt, rules = await TEXT_WORKERS.run(_text_size(request, documents), self._encode, request, documents)
         max_tokens = self._max_tokens(request, prompt)
-        constraints = await self._constraints(request, rules, choices)
+        copied = _check_copies(choices, prompt, rules)
+        grammar = await self._grammar(rules) if rules else None
         if prompt.images:
             await self._check_pictures(documents)
-        return Admitted(prompt.salted(request.cache_salt), max_tokens, constraints)
+        size = copied + len(request.logit_bias) + 100 * choices * len(request.tools)
+        return await TEXT_WORKERS.run(size, self._choices, request, prompt, max_tokens, grammar, choices)
 
     async def tokenize(self, request: ChatRequest) -> list[int]:
         documents = await self._fetch(request)
@@ -90,17 +86,28 @@ class Admission:
             with blaming(next(field for field in documents if documents[field] is document)):
                 await document.check()
 
-    async def _constraints(
-        self, request: ChatRequest, rules: ReplyRules | None, choices: int
-    ) -> list[Constraint | None]:
-        if rules is None:
-            return [None] * choices
+    async def _grammar(self, rules: ReplyRules) -> Constraint:
         compiled = await self._compiled.result(
             rules, lambda: self._compilers.submit(rules.complexity, self._compile, rules)
         )
         if isinstance(compiled, InvalidRequest):
             raise compiled.at(*compiled.path)  # anew, or every caller would add to one traceback
-        return await TEXT_WORKERS.run(choices * rules.characters, self._copies, compiled, request, choices)
+        return compiled
+
+    def _choices(
+        self, request: ChatRequest, prompt: Prompt, max_tokens: int, grammar: Constraint | None, count: int
+    ) -> list[tuple[Sequence, ReplyReader]]:
+        """All that they can share is made once."""
+        prompt, shared = prompt.salted(request.cache_salt), PromptWork()
+        sampling = Sampling.of(request, self._codec.banned_ids(request))
+        runs_on = request.ignore_eos and not grammar  # once a grammar is complete, it allows only a stop token
+        stop_ids = frozenset() if runs_on else self._codec.vocabulary.stop_ids
+        constraints = self._copies(grammar, request, count) if grammar else [None] * count
+        sequences = [
+            Sequence(prompt, sampling.for_choice(choice), max_tokens, stop_ids, constraint, shared=shared)
+            for choice, constraint in enumerate(constraints)
+        ]
+        return [(sequence, self._codec.reader(request)) for sequence in sequences]
 
     def _copies(self, compiled: Constraint, request: ChatRequest, choices: int) -> list[Constraint | None]:
         constraint = compiled.copy()
@@ -117,6 +124,14 @@ class Admission:
             return self._grammars.compile(self._codec.grammar(rules))
         except InvalidRequest as refusal:
             return refusal.at(*refusal.path)
+
+
+def _check_copies(choices: int, prompt: Prompt, rules: ReplyRules | None) -> int:
+    each = len(prompt.token_ids) + (rules.characters if rules else 0)
+    if choices * each > MAX_COPIED:
+        cause = f"the prompt's tokens and the schemas' characters, times `n`, may be {MAX_COPIED:,}"
+        raise InvalidRequest("n", f"{cause}; ask for at most {MAX_COPIED // each:,} at a time")
+    return choices * each
 
 
 def _text_size(request: ChatRequest, documents: Documents) -> int:

@@ -8,6 +8,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from mistral_serve.chat import ReplyReader
 from mistral_serve.chat.confidence import Choice, field_confidence
@@ -76,7 +78,7 @@ class Generation:
             text="".join(delta.text for delta in deltas),
             finish_reason=deltas[-1].finish_reason,
             token_ids=[delta.token_id for delta in deltas],
-            prompt_token_ids=self._sequence.token_ids[: self.prompt_tokens],
+            prompt_token_ids=self._sequence.prompt.token_ids,
             cached_tokens=self.cached_tokens,
             tool_calls=_whole_calls(deltas),
             logprobs=[delta.logprob for delta in deltas if delta.logprob] or None,
@@ -142,7 +144,7 @@ class Generation:
             text=piece.text,
             token_id=token.id,
             tool_calls=piece.tool_calls,
-            logprob=None if token.logprob is None else self._logprob(token),
+            logprob=None if token.logprob is None else _logprob(token, self._vocabulary),
             finish_reason=reason,
             reasoning=piece.reasoning,
             thinking=piece.thinking,
@@ -158,16 +160,8 @@ class Generation:
         self._ended.set_result(error)
         self._wake()
 
-    def _logprob(self, token: engine.Token) -> Logprob:
-        top = tuple(Logprob(self._vocabulary.bytes_of(token_id), value) for token_id, value in token.top)
-        logprob = math.nan if token.logprob is None else token.logprob
-        return Logprob(self._vocabulary.bytes_of(token.id), logprob, top, token.id in self._vocabulary.control_ids)
-
-    def _echo(self) -> tuple[Logprob, ...]:
-        scored = self._sequence.prompt_scores
-        others = self._sequence.token_ids[: self.prompt_tokens - len(scored)]
-        unscored = [Logprob(self._vocabulary.bytes_of(token_id), math.nan) for token_id in others]
-        return (*unscored, *map(self._logprob, scored))
+    def _echo(self) -> "_Echo":
+        return _Echo(self._sequence.prompt.token_ids, self._sequence.shared.scores, self._vocabulary)
 
     def _choice(self, token: engine.Token) -> Choice:
         def spelling(token_id: int) -> bytes:
@@ -182,6 +176,32 @@ class Generation:
         for wake in self._wakers:
             with contextlib.suppress(RuntimeError):  # its event loop has closed
                 wake()
+
+
+@dataclass
+class _Echo(Sequence[Logprob]):
+    """A prompt's tokens, spelt out only when they are read: that can take seconds, which the engine's thread lacks."""
+
+    token_ids: list[int]
+    scores: list[engine.Token]  # of the last ones
+    vocabulary: Vocabulary
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._spelt[index]
+
+    @cached_property
+    def _spelt(self) -> list[Logprob]:
+        unscored = map(engine.Token, self.token_ids[: len(self) - len(self.scores)])
+        return [_logprob(token, self.vocabulary) for token in (*unscored, *self.scores)]
+
+
+def _logprob(token: engine.Token, vocabulary: Vocabulary) -> Logprob:
+    top = tuple(Logprob(vocabulary.bytes_of(token_id), value) for token_id, value in token.top)
+    logprob = math.nan if token.logprob is None else token.logprob
+    return Logprob(vocabulary.bytes_of(token.id), logprob, top, token.id in vocabulary.control_ids)
 
 
 def _whole_calls(deltas: Iterable[Delta]) -> list[ToolCall]:

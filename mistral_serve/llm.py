@@ -4,17 +4,16 @@ docs/python.md lists the methods that users may rely on. The others serve our ow
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mistral_serve.admission import Admission, Admitted
+from mistral_serve.admission import Admission
 from mistral_serve.chat import Codec
 from mistral_serve.chat.check import require_fit_for_chat
 from mistral_serve.engine.constraints import Grammars
 from mistral_serve.engine.loading import load
-from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.errors import InvalidRequest, MistralServeError, Overloaded
 from mistral_serve.generation import Generation
 from mistral_serve.runtime.blocking import wait_for
@@ -99,19 +98,28 @@ class LLM:
     def free_places(self) -> int:
         return self._places.free
 
-    def reserve(self) -> Reservation:
+    def free_places_for(self, team: Hashable) -> int:
+        return self._places.free_for(team)
+
+    def reserve(self, team: Hashable = None) -> Reservation:
         """A place for a request that is still to be parsed. With none free, this raises `Overloaded`."""
-        if not self._places.try_take():
+        if not self._places.try_take(1, team):
             raise self._overloaded()
-        return Reservation(self._places, 1)
+        return Reservation(self._places, 1, team)
 
     async def submit_choices(
-        self, request: ChatRequest, count: int, reservation: Reservation | None = None, caller: object = None
+        self,
+        request: ChatRequest,
+        count: int,
+        reservation: Reservation | None = None,
+        caller: object = None,
+        team: Hashable = None,
     ) -> list[Generation]:
         """Queue `count` answers to one request. They take a place each, up to half of all, until they end.
 
         A caller with a reservation never waits for more places, and gets `Overloaded` instead. Requests with the same
-        `caller`, a plain `object()`, get one caller's share of the batch between them.
+        `caller`, a plain `object()`, get one caller's share of the batch between them. Callers with the same `team`
+        get one team's share, of the places too.
         """
         if not isinstance(request, ChatRequest):
             raise TypeError(f"a request must be a ChatRequest, not {type(request).__name__}")
@@ -120,18 +128,21 @@ class LLM:
             raise InvalidRequest("n", f"at most {limit} answers can be in flight (max_in_flight)")
         places = min(count, (limit + 1) // 2)  # one request always leaves places for others
         if reservation is None:
-            await self._places.take(places)
-            reservation = Reservation(self._places, places)
+            await self._places.take(places, team)
+            reservation = Reservation(self._places, places, team)
         elif not reservation.try_grow_to(places):
             raise self._overloaded()
 
         with reservation:
-            admitted = await self._admission.admit(request, count)
+            choices = await self._admission.admit(request, count)
             caller = caller or object()
             generations = []
-            for choice in range(count):
+            for choice, (sequence, reader) in enumerate(choices):
                 held = 1 if choice >= count - places else 0  # the last choices hold the places, since they run last
-                generations.append(self._start(request, admitted, choice, caller, held))
+                sequence.caller, sequence.team = caller, team
+                on_end = partial(self._places.give_back, held, team)
+                generations.append(Generation(sequence, reader, self._codec.vocabulary, on_end))
+                self._engine.add(sequence)
                 reservation.count -= held  # which the generation gives back
             return generations
 
@@ -149,23 +160,6 @@ class LLM:
     def _open_codec(self, folder: Path, name: str) -> Codec:
         require_fit_for_chat(folder, name)
         return Codec(folder, self.settings)
-
-    def _start(self, request: ChatRequest, admitted: Admitted, choice: int, caller: object, places: int) -> Generation:
-        vocabulary = self._codec.vocabulary
-        constraint = admitted.constraints[choice]
-        runs_on = request.ignore_eos and not constraint  # once a grammar is complete, it allows only a stop token
-        sequence = Sequence(
-            admitted.prompt,
-            Sampling.of(request, choice, self._codec.banned_ids(request)),
-            max_tokens=admitted.max_tokens,
-            stop_ids=frozenset() if runs_on else vocabulary.stop_ids,
-            constraint=constraint,
-            caller=caller,
-        )
-        reader = self._codec.reader(request)
-        generation = Generation(sequence, reader, vocabulary, on_end=partial(self._places.give_back, places))
-        self._engine.add(sequence)
-        return generation
 
     def _overloaded(self) -> Overloaded:
         return Overloaded(f"the limit of {self.settings.max_in_flight} requests in flight is reached (max_in_flight)")

@@ -10,13 +10,14 @@ from mistral_serve.schemas.paging import BLOCK_SIZE
 
 def block_key(sequence: Sequence, index: int) -> bytes:
     """A name for all that a full block's keys and values depend on: its tokens, its pictures, and what came before."""
-    keys = sequence.block_keys
-    while len(keys) <= index:
-        start, end = len(keys) * BLOCK_SIZE, (len(keys) + 1) * BLOCK_SIZE
-        parent = keys[-1] if keys else sequence.prompt.root_key
+    of_prompt, own = sequence.shared.block_keys, sequence.block_keys
+    for block in range(len(of_prompt) + len(own), index + 1):
+        start, end = block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE
+        parent = (own or of_prompt or [sequence.prompt.root_key])[-1]
         pictures = b"".join(image.digest for image in sequence.images_within(start, end))
-        keys.append(hashlib.sha256(parent + array("q", sequence.token_ids[start:end]).tobytes() + pictures).digest())
-    return keys[index]
+        key = hashlib.sha256(parent + array("q", sequence.token_ids[start:end]).tobytes() + pictures).digest()
+        (of_prompt if end <= sequence.prompt_length else own).append(key)
+    return of_prompt[index] if index < len(of_prompt) else own[index - len(of_prompt)]
 
 
 class BlockPool:

@@ -30,11 +30,11 @@ def report(token_ids: list[int], logits: Tensor, among_allowed: Tensor, sequence
 def score_prompt(logits: Tensor, sequence: Sequence, start: int) -> None:
     """Score the prompt's tokens that follow the positions from `start` on. A call may be repeated."""
     following = sequence.token_ids[start + 1 : start + 1 + len(logits)]
-    del sequence.prompt_scores[start:]
+    del sequence.shared.scores[start:]
     for first in range(0, len(following), ROWS_AT_ONCE):
         token_ids = following[first : first + ROWS_AT_ONCE]
         rows = logits[first : first + len(token_ids)]
-        sequence.prompt_scores += _scored(rows, token_ids, sequence.sampling.top_logprobs or 0)
+        sequence.shared.scores += _scored(rows, token_ids, sequence.sampling.top_logprobs or 0)
 
 
 def _scored(logits: Tensor, token_ids: list[int], top: int) -> list[Token]:

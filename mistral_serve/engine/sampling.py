@@ -29,10 +29,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     scores = logits.to(torch.float32, copy=True)  # [sequences, vocabulary]
     penalized = [row for row, sequence in enumerate(sequences) if sequence.sampling.penalized]
     _on_rows(penalized, _penalize, scores, sequences, out=scores)
-    for row, sequence in enumerate(sequences):
-        if sequence.sampling.bias:
-            biased, offsets = sequence.sampling.bias
-            scores[row].index_add_(0, upload(biased, scores.device), upload(offsets, scores.device, np.float32))
+    _add_biases(scores, sequences)
     constraints = {row: sequence.constraint for row, sequence in enumerate(sequences) if sequence.constraint}
     among_allowed = logits
     if constraints:
@@ -87,6 +84,15 @@ def _penalize(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     penalized = torch.where(seen < 0, seen * factor, seen / factor) - offset
     scores.view(-1).index_copy_(0, index, penalized)
     return scores
+
+
+def _add_biases(scores: Tensor, sequences: list[Sequence]) -> None:
+    uploaded: dict[int, tuple[Tensor, Tensor]] = {}  # once for all the choices of a request
+    for row, sequence in enumerate(sequences):
+        if bias := sequence.sampling.bias:
+            if id(bias) not in uploaded:
+                uploaded[id(bias)] = upload(bias[0], scores.device), upload(bias[1], scores.device, np.float32)
+            scores[row].index_add_(0, *uploaded[id(bias)])
 
 
 def _constrain(scores: Tensor, rows: list[int], masks: Masks) -> Tensor:

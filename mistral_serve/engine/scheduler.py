@@ -140,6 +140,8 @@ class Scheduler:
     def _admit(self) -> None:
         tower_is_full = False  # stays true once a sequence is passed over, so that no later picture overtakes it
         for sequence in fairness.in_turn(self.waiting, self.running):
+            if any(other.shared is sequence.shared and self._is_leading(other) for other in self.running):
+                continue  # before looking in the cache, which would take the prompt's length for each choice and step
             cached = self._cached_blocks(sequence)
             if sequence.images_within(len(cached) * BLOCK_SIZE, sequence.prompt_length):
                 tower_is_full = tower_is_full or not self._may_wait_for_tower(sequence)
@@ -156,6 +158,11 @@ class Scheduler:
                 sequence.admitted_at, sequence.reused = time.monotonic(), sequence.computed
             self.waiting.remove(sequence)
             self.running.append(sequence)
+
+    def _is_leading(self, sequence: Sequence) -> bool:
+        """Whether it has yet to compute what the other choices of its request will get for nothing."""
+        shareable = min(self._reusable(sequence), sequence.prompt_length // BLOCK_SIZE)
+        return sequence.scoring or sequence.computed < shareable * BLOCK_SIZE
 
     def _may_wait_for_tower(self, sequence: Sequence) -> bool:
         """Those who wait for the vision tower hold at most half of the batch and of the cache, so text gets past."""

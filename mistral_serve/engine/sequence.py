@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +31,7 @@ class Sampling:
     reports_allowed: bool = False
 
     @classmethod
-    def of(cls, request: ChatRequest, choice: int = 0, banned_ids: Iterable[int] = ()) -> "Sampling":
+    def of(cls, request: ChatRequest, banned_ids: Iterable[int] = ()) -> "Sampling":
         seed = secrets.randbits(64) if request.seed is None else request.seed
         bias = request.logit_bias | dict.fromkeys(banned_ids, -np.inf)
         return cls(
@@ -40,15 +40,19 @@ class Sampling:
             top_p=request.top_p,
             top_k=max(request.top_k, 0),
             min_p=request.min_p,
-            bias=(np.array(list(bias)), np.array(list(bias.values()))) if bias else None,
+            bias=(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)) if bias else None,
             repetition_penalty=min(max(request.repetition_penalty, 1e-9), 1e9),
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
-            seed=f"{seed:x}/{choice}",
+            seed=f"{seed:x}",
             top_logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
             echo=isinstance(request, TextRequest) and request.echo,
             reports_allowed=request.confidence,
         )
+
+    def for_choice(self, choice: int) -> "Sampling":
+        """With random numbers of its own. The choices share the bias, which can be as long as the vocabulary."""
+        return replace(self, seed=f"{self.seed}/{choice}")
 
     @property
     def greedy(self) -> bool:
@@ -74,6 +78,14 @@ class Token:
 
 
 @dataclass(eq=False)
+class PromptWork:
+    """What is worked out from a prompt alone, once for all the choices of a request."""
+
+    block_keys: list[bytes] = field(default_factory=list)  # of the blocks that the prompt fills
+    scores: list[Token] = field(default_factory=list)  # from the prompt's second token on
+
+
+@dataclass(eq=False)
 class Sequence:
     prompt: Prompt
     sampling: Sampling
@@ -81,6 +93,8 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     caller: object = field(default_factory=object)  # sequences with the same one count as one when seats are shared
+    team: object = None  # and so do callers with the same one
+    shared: PromptWork = field(default_factory=PromptWork)
     on_token: Callable[[Token], bool] = lambda token: False  # true ends the sequence
     wake_reader: Callable[[], None] = lambda: None  # called after `on_token`, once that holds up no work
     on_finish: Callable[[Exception | None], None] = lambda error: None  # called exactly once
@@ -92,9 +106,8 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in the cache
         self.reused = 0  # prompt tokens that the prefix cache gave
         self.blocks: list[int] = []
-        self.block_keys: list[bytes] = []
+        self.block_keys: list[bytes] = []  # of the blocks after those in `shared`
         self.encoded: dict[PromptImage, Any] = {}  # the embeddings of a picture, until prefill has passed it
-        self.prompt_scores: list[Token] = []  # from the prompt's second token on
         self.history: History | None = None
         self.spelling = ""  # one character for each token, so that prompt lookup can use str.rfind
         self.arrived_at = time.monotonic()
@@ -115,7 +128,8 @@ class Sequence:
     @property
     def scoring(self) -> bool:
         """Whether every position that is computed now needs logits."""
-        return self.sampling.echo and self.sampling.top_logprobs is not None and not self.generated
+        wanted = self.sampling.echo and self.sampling.top_logprobs is not None
+        return wanted and len(self.shared.scores) < self.prompt_length - 1
 
     @property
     def next_picture(self) -> PromptImage | None:

@@ -3,8 +3,9 @@
 import codecs
 import math
 from collections.abc import Sequence
+from copy import copy, deepcopy
 from itertools import chain
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import ConfigDict, Field, StrictInt
 from typing_extensions import TypedDict
@@ -85,7 +86,7 @@ class Completions(WireFormat):
         _check_size(given, self.settings.max_parts)
         self._given, self.choices, self.stream = given, given.n, given.stream
         self._head = head("cmpl", "text_completion", self.model_name)
-        self._texts = [_Choice(given, prompt) for prompt in given.prompts for _ in range(given.n)]
+        self._texts = [_Choice(given, echo) for echo in map(_Echo, given.prompts) for _ in range(given.n)]
 
         fields = {name: getattr(given, name) for name in [*Options.model_fields, "echo", "add_special_tokens"]}
         fields |= {"logprobs": given.logprobs is not None, "top_logprobs": given.logprobs or 0}
@@ -132,39 +133,65 @@ def _check_size(request: CompletionRequest, max_parts: int) -> None:
         raise InvalidRequest("prompt", "a stream takes one prompt; send a request for each, or leave `stream` out")
 
 
-class _Choice:
-    """Keeps count of where in a choice's text each token starts."""
+class _Scorer:
+    """Keeps count of where in a text each token starts."""
 
-    def __init__(self, request: CompletionRequest, prompt: str | list[int]) -> None:
-        self._request = request
-        self._prompt = prompt
+    def __init__(self, offset: int = 0) -> None:
+        self._offset = offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
+
+    def add(self, scores: TextLogprobs, token: Logprob, *, shown: bool) -> None:
+        scored = not math.isnan(token.logprob)
+        scores["tokens"].append(_spell(token.token))
+        scores["token_logprobs"].append(finite(token) if scored else None)
+        scores["top_logprobs"].append({_spell(o.token): finite(o) for o in (*token.top, token)} if scored else None)
+        scores["text_offset"].append(max(self._offset, 0))
+        if shown:
+            self._offset += len(self._decoder.decode(token.token))
+
+
+class _Echo:
+    """A prompt as it goes before each of its choices. It is written once for all of them."""
+
+    def __init__(self, prompt: str | list[int]) -> None:
+        self._prompt = prompt
+        self._written: tuple[str, TextLogprobs, _Scorer] | None = None
+
+    def written(self, tokens: Sequence[Logprob]) -> tuple[str, TextLogprobs, _Scorer]:
+        """Its text, its scores, and a scorer that goes on from its end. The choice may change the last two."""
+        if self._written is None:
+            spelt = b"".join(each.token for each in tokens).decode(errors="replace")
+            text = self._prompt if isinstance(self._prompt, str) else spelt
+            scores, scorer = _no_scores(), _Scorer(len(text) - len(spelt))  # what the tokenizer put first takes no room
+            for token in tokens:
+                scorer.add(scores, token, shown=True)
+            self._written = text, scores, scorer
+        text, scores, scorer = self._written
+        return text, cast(TextLogprobs, {name: copy(values) for name, values in scores.items()}), deepcopy(scorer)
+
+
+class _Choice:
+    def __init__(self, request: CompletionRequest, echo: _Echo) -> None:
+        self._request = request
+        self._echo = echo
+        self._scorer = _Scorer()
 
     def go_on(
         self, index: int, echo: Sequence[Logprob], text: str, logprobs: Sequence[Logprob], finish_reason: str | None
     ) -> TextChoice:
         if self._request.max_tokens == 0:
             text, logprobs, finish_reason = "", [], "length"
+        prompt, scores = "", _no_scores()
         if echo:
-            spelt = b"".join(each.token for each in echo).decode(errors="replace")
-            prompt = self._prompt if isinstance(self._prompt, str) else spelt
-            self._offset = len(prompt) - len(spelt)  # what the tokenizer put before the text takes no room in it
-            text = prompt + text
-        scores = None if self._request.logprobs is None else self._scores(echo, logprobs)
-        return TextChoice(index=index, text=text, logprobs=scores, finish_reason=finish_reason)
+            prompt, scores, self._scorer = self._echo.written(echo)
+        for token in logprobs:
+            self._scorer.add(scores, token, shown=not token.silent)
+        reported = None if self._request.logprobs is None else scores
+        return TextChoice(index=index, text=prompt + text, logprobs=reported, finish_reason=finish_reason)
 
-    def _scores(self, echo: Sequence[Logprob], logprobs: Sequence[Logprob]) -> TextLogprobs:
-        scores = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-        for place, each in enumerate([*echo, *logprobs]):
-            scored = not math.isnan(each.logprob)
-            scores["tokens"].append(_spell(each.token))
-            scores["token_logprobs"].append(finite(each) if scored else None)
-            scores["top_logprobs"].append({_spell(o.token): finite(o) for o in (*each.top, each)} if scored else None)
-            scores["text_offset"].append(max(self._offset, 0))
-            if place < len(echo) or not each.silent:
-                self._offset += len(self._decoder.decode(each.token))
-        return scores
+
+def _no_scores() -> TextLogprobs:
+    return TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
 
 
 def _spell(token: bytes) -> str:

@@ -54,6 +54,21 @@ Integer = Annotated[int, _NOT_BOOL]
 Count = Annotated[int, Field(ge=1), _NOT_BOOL]
 
 
+def _stop_at_first_mistakes(schema: Any) -> None:
+    """Only one is reported. Pydantic would describe each wrong item of a list, in a hundred times the item's size."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict", "tuple", "set", "frozenset"):
+            schema["fail_fast"] = True
+        for key, inner in schema.items():
+            if key == "fields" and isinstance(inner, dict):  # by their names, which may be any
+                _stop_at_first_mistakes(list(inner.values()))
+            elif key not in ("default", "metadata"):
+                _stop_at_first_mistakes(inner)
+    elif isinstance(schema, list | tuple):
+        for inner in schema:
+            _stop_at_first_mistakes(inner)
+
+
 class Lenient(BaseModel):
     """Takes what clients really send: null for a field that is left out, and other spellings."""
 
@@ -64,7 +79,18 @@ class Lenient(BaseModel):
     def _null_means_default(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        return cls._normalize({key: value for key, value in data.items() if value is not None})
+        given = cls._normalize({key: value for key, value in data.items() if value is not None})
+        if cls.model_config.get("extra") == "forbid":  # the first unknown key is refused, and the rest need no error
+            known = cls.model_fields
+            for key in [key for key in given if key not in known][1:]:
+                del given[key]
+        return given
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        schema = handler(source)
+        _stop_at_first_mistakes(handler.resolve_ref_schema(schema))
+        return schema
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a request gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,7 +43,7 @@ class Delta:
     reasoning: str = ""
     thinking: bool = False  # the token belongs to the thinking, or marks an end of it
     confidence: Confidence | None = None  # on the last delta
-    echo: tuple[Logprob, ...] = ()  # on the first; see `Reply`
+    echo: Sequence[Logprob] = ()  # on the first; see `Reply`
 
 
 @dataclass(frozen=True)
@@ -57,4 +58,4 @@ class Reply:
     reasoning: str = ""
     reasoning_tokens: int = 0  # of `token_ids`
     confidence: Confidence | None = None
-    echo: tuple[Logprob, ...] = ()  # a TextRequest's prompt. A token that was not scored, like the first, has NaN
+    echo: Sequence[Logprob] = ()  # a TextRequest's prompt. A token that was not scored, like the first, has NaN

@@ -47,6 +47,12 @@ class AllowedTools(Lenient):
         inner = data.get("allowed_tools")  # chat completions nest it, and responses do not
         return {**data, **inner} if isinstance(inner, Mapping) else data
 
+    @field_validator("tools")
+    @classmethod
+    def _each_once(cls, tools: list[Tool]) -> list[Tool]:
+        """So they are no more than the request's own tools, which `max_parts` limits."""
+        return list({tool.name: tool for tool in tools}.values())
+
 
 class Options(Lenient):
     """How tokens are drawn, and when a reply ends. A batch journal's digests depend on the order of the fields."""

@@ -64,12 +64,28 @@ def test_scoring_holds_logits_for_one_step_at_most_and_survives_preemption(minia
         monkeypatch.setattr(Runner, "forward", counting)
         request = TextRequest(prompt=token_ids[:100], echo=True, logprobs=True, max_tokens=90, temperature=0)
 
-        replies = [generation.result() for generation in wait_for(llm.submit_choices(request, 2))]
+        replies = [generation.result() for generation in wait_for(llm.submit_choices(request, 3))]
 
         assert llm.stats().preemptions > 0
-    assert max(rows) <= 32 + 2
+    assert max(rows) <= 32 + 3
     for reply in replies:
         assert [each.logprob for each in reply.echo[1:]] == of_next_tokens(expected, token_ids[:100])
+
+
+def test_choices_share_the_scoring_of_their_prompt(client, token_ids, expected, monkeypatch):
+    forward, rows = Runner.forward, []
+    monkeypatch.setattr(
+        Runner, "forward", lambda it, spans: rows.extend(s.outputs for s in spans) or forward(it, spans)
+    )
+    options = {"prompt": TEXT, "max_tokens": 2, "echo": True, "logprobs": 1, "n": 4, "seed": 0}
+
+    choices = client.completions.create(model="any", temperature=1, **options).choices
+
+    assert sum(rows) == len(token_ids) - 1 + 4 * 2
+    assert len({choice.text for choice in choices}) == 4
+    for choice in choices:
+        assert choice.logprobs.token_logprobs[1:-2] == of_next_tokens(expected, token_ids)
+        assert choice.logprobs.text_offset[-2] == len(TEXT)
 
 
 def test_echo_gives_the_prompt_back_with_each_tokens_place(client, token_ids):

@@ -22,7 +22,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def sequence_of(reply=(), choice=0, **options):
-    sequence = Sequence(Prompt(PROMPT), Sampling.of(ChatRequest(messages=HELLO, **options), choice), max_tokens=99)
+    sampling = Sampling.of(ChatRequest(messages=HELLO, **options)).for_choice(choice)
+    sequence = Sequence(Prompt(PROMPT), sampling, max_tokens=99)
     sequence.token_ids += reply
     return sequence
 

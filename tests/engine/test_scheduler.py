@@ -1,5 +1,6 @@
 """The scheduler against a model of the cache, in which each slot remembers all that its content depends on."""
 
+import hashlib
 from itertools import count
 
 import pytest
@@ -9,14 +10,14 @@ from hypothesis import strategies as st
 from mistral_serve.engine.blocks import BlockPool
 from mistral_serve.engine.lookup import look_up
 from mistral_serve.engine.scheduler import PICTURES_AHEAD, Scheduler
-from mistral_serve.engine.sequence import Sampling, Sequence, Token
+from mistral_serve.engine.sequence import PromptWork, Sampling, Sequence, Token
 from mistral_serve.schemas.paging import BLOCK_SIZE, slot_of
 from mistral_serve.schemas.tokens import Prompt, PromptImage
 
 
-def sequence_of(token_ids, max_tokens=1, picture=None, caller=None):
+def sequence_of(token_ids, max_tokens=1, picture=None, caller=None, **more):
     images = (PromptImage(None, [20, 21, 40], picture),) if picture and len(token_ids) > 41 else ()
-    return Sequence(Prompt(list(token_ids), images), Sampling(), max_tokens, caller=caller or object())
+    return Sequence(Prompt(list(token_ids), images), Sampling(), max_tokens, caller=caller or object(), **more)
 
 
 def scheduler_of(blocks=100, **options):
@@ -210,6 +211,51 @@ def test_two_callers_come_to_share_the_batch_equally_and_then_leave_each_other_a
         step(scheduler, cache)
     assert [sequence.caller for sequence in scheduler.running] == ["first"] * 4 + ["second"] * 4
     assert scheduler.preemptions == 4
+
+
+def test_teams_share_the_batch_equally_however_many_callers_each_has():
+    scheduler = scheduler_of(400)
+    cache = crowded(scheduler, [sequence_of([n], max_tokens=100, team="many") for n in range(20)])
+    scheduler.waiting += [sequence_of([n], max_tokens=100, caller="one", team="other") for n in range(20)]
+    for _ in range(10):
+        step(scheduler, cache)
+    assert [sequence.team for sequence in scheduler.running] == ["many"] * 4 + ["other"] * 4
+    assert scheduler.preemptions == 4
+
+
+def test_within_a_team_a_caller_with_many_answers_still_gives_way():
+    scheduler, question = scheduler_of(400), sequence_of([99], team="own")
+    others = [sequence_of([n], max_tokens=100, team="other") for n in range(4)]
+    cache = crowded(scheduler, others + [sequence_of([n], 100, caller="greedy", team="own") for n in range(20)])
+
+    scheduler.waiting.append(question)
+    step(scheduler, cache)
+
+    assert (question.generated, [sequence.generated for sequence in others]) == (1, [6] * 4)
+
+
+@pytest.mark.parametrize(("length", "share"), [(200, 32), (10, 10)])
+def test_a_teams_prompt_gets_its_half_of_a_step_and_leaves_what_it_does_not_need(length, share):
+    scheduler, late = scheduler_of(400), sequence_of([99] * length, team="late")
+    scheduler.waiting += [*(sequence_of([n] * 100, team="busy") for n in range(6)), late]
+
+    lengths = {chunk.sequence: chunk.length for chunk in scheduler.plan().chunks}
+
+    assert (lengths[late], sum(lengths.values())) == (share, 64)
+
+
+def test_a_prompts_blocks_are_named_and_sought_once_for_all_its_choices(monkeypatch):
+    scheduler, cache, shared, hashed, sought = scheduler_of(400), {}, PromptWork(), [], []
+    sha256, find = hashlib.sha256, scheduler.pool.find
+    monkeypatch.setattr(hashlib, "sha256", lambda data: hashed.append(data) or sha256(data))
+    monkeypatch.setattr(scheduler.pool, "find", lambda key: sought.append(key) or find(key))
+    choices = [sequence_of(range(20 * BLOCK_SIZE + 1), shared=shared) for _ in range(8)]
+    scheduler.waiting += choices
+    while scheduler.running or scheduler.waiting:
+        step(scheduler, cache)
+
+    assert [sequence.reused for sequence in choices] == [0] + [20 * BLOCK_SIZE] * 7
+    assert (len(hashed), len(sought)) == (20, 1 + 7 * 20)
 
 
 def test_callers_with_one_answer_each_are_never_displaced():

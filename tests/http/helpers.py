@@ -62,11 +62,12 @@ def connect(http):
     return socket.create_connection((address.hostname, address.port), timeout=PATIENCE)
 
 
-def send_raw(http, path, body, length=None):
+def send_raw(http, path, body, length=None, key=None):
     """Send a POST and read nothing. To close the socket is to hang up. A longer `length` leaves the body open."""
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     connection = connect(http)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(body)}\r\n"
+    head += f"Authorization: Bearer {key}\r\n\r\n" if key else "\r\n"
     connection.sendall(head.encode() + body)
     return connection
 

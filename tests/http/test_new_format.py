@@ -1,9 +1,12 @@
 """A format that the server has never heard of gets its routes, its spec, its key, its errors and its events."""
 
+import json
+
 import pytest
 from pydantic import BaseModel
 
 from mistral_serve import ChatRequest
+from mistral_serve.generation import Generation
 from mistral_serve.protocols.base import WireFormat
 from mistral_serve.protocols.formats import FORMATS
 from mistral_serve.schemas import validate
@@ -69,6 +72,20 @@ def test_its_key_header_opens_its_own_routes_only_and_refusals_have_its_shape(ht
     assert (wrong_key.status_code, wrong_key.json()) == (401, {"type": "error", "field": None})
     assert (too_long.status_code, too_long.json()) == (400, {"type": "error", "field": "say"})
     assert http.post(CHAT, json=SHORT, headers=KEY).status_code == 401
+
+
+def test_every_kind_of_failure_has_its_shape(http, miniature_llm, monkeypatch):
+    with served(miniature_llm, max_body_bytes=100, max_in_flight=1) as small:
+        responses = [small.post("/toy/a", content=body) for body in ("{", " " * 101)]
+        responses.append(small.post("/toy/a", json=ASK, headers={"Origin": "https://other.example.com"}))
+        with small.llm.reserve():
+            responses.append(small.post("/toy/a", json=ASK))
+    monkeypatch.setattr(Generation, "result", lambda _: 1 / 0)
+    whole, stream = (http.post("/toy/a", json=ASK | {"live": live}, headers=KEY) for live in (False, True))
+
+    shapes = {response.status_code: response.json().keys() for response in [*responses, whole]}
+    assert shapes == {status: {"type", "field"} for status in (400, 413, 403, 429, 500)}
+    assert json.loads(stream.text.rpartition("event: error\ndata: ")[2]) == {"type": "error", "field": None}
 
 
 def test_the_spec_describes_it(http):

@@ -77,6 +77,9 @@ def test_it_serves_https_with_a_key_and_lets_a_stream_finish_after_sigterm(minia
         (["--tls-certificate", "missing.pem"], "No such file"),
         (["--tls-certificate", "certificate.pem", "--tls-key", "other-key.pem"], "matching pair"),
         (["--port", "0", "--api-key", ""], "blank"),
+        (["--port", "0", "--keys-file", "missing.json"], "does not exist"),
+        (["--port", "0", "--keys-file", "key.pem", "--api-key", "sesame"], "damaged"),
+        (["--port", "0", "--keys-file", ""], "keys_file"),
         (["--port", "0", "--api-key", "", "--behind-gateway"], "blank"),
     ],
 )
@@ -93,6 +96,7 @@ def test_a_mistake_is_found_before_the_model_is_looked_for(parse, authority, tmp
     [
         ("MISTRAL_SERVE_API_KEY", "", "set but empty"),
         ("mistral_serve_api_key", "", "set but empty"),
+        ("MISTRAL_SERVE_KEYS_FILE", "", "set but empty"),
         ("MISTRAL_SERVE_API_KEY", "\n", "blank"),
         ("PORT", "tcp://10.0.0.1:80", "PORT must be a number"),
         ("MISTRAL_SERVE_ALLOWED_ORIGINS", "app.example.com", "'app.example.com' is no origin"),

@@ -7,6 +7,7 @@ import select
 import pytest
 
 from mistral_serve.entrypoints.http.body import Uploads
+from mistral_serve.entrypoints.http.keys_file import add_key
 from tests.http.helpers import CHAT, ENDLESS, PATIENCE, SHORT, connect, send_raw, served, wait_until
 
 BODY = json.dumps(SHORT).encode()
@@ -79,6 +80,21 @@ def test_when_uploads_fill_their_room_the_oldest_gives_way_and_a_newcomer_is_ser
         assert stalled[0].recv(12) == b"HTTP/1.1 429"
         stalled[1].sendall(body[999:])
         assert stalled[1].recv(12) == b"HTTP/1.1 200"
+
+
+def test_one_teams_uploads_do_not_push_out_anothers(miniature_llm, uploaded, tmp_path):
+    body, file = BODY.ljust(1000), tmp_path / "keys.json"
+    modest, greedy = add_key(file, "modest"), add_key(file, "greedy")
+    limits = {"max_body_bytes": 1000, "max_upload_bytes": 3 * 999}
+    with served(miniature_llm, keys_file=str(file), **limits) as http, contextlib.ExitStack() as stack:
+        stalled = []
+        for count, key in enumerate((modest, greedy, greedy, greedy), 1):
+            stalled.append(stack.enter_context(send_raw(http, CHAT, body[:999], 1000, key)))
+            wait_until(lambda count=count: uploaded() == min(count, 3) * 999)
+
+        assert stalled[1].recv(12) == b"HTTP/1.1 429"
+        stalled[0].sendall(body[999:])
+        assert stalled[0].recv(12) == b"HTTP/1.1 200"
 
 
 def test_there_is_always_room_for_one_body_of_the_largest_size(miniature_llm):

@@ -67,6 +67,40 @@ def test_no_place_is_lost_or_made_whenever_waiters_leave(steps):
     asyncio.run(main())
 
 
+def taken_by(team, places):
+    return sum(places.try_take(1, team) for _ in range(100))
+
+
+def test_a_lone_team_takes_every_place_and_others_get_in_past_the_limit():
+    places = Places(16)
+
+    assert [taken_by(team, places) for team in "abcda"] == [16, 2, 1, 1, 0]
+
+
+def test_the_places_that_a_full_team_gives_back_go_to_another_until_both_have_half():
+    places, gained = Places(16), []
+    assert (taken_by("a", places), taken_by("b", places)) == (16, 2)
+    for _ in range(9):
+        places.give_back(1, "a")
+        gained.append((taken_by("a", places), taken_by("b", places)))
+
+    assert gained == [(0, 1)] * 6 + [(0, 0)] * 2 + [(1, 0)]
+
+
+def test_one_teams_waiting_rows_keep_no_other_team_out():
+    async def main():
+        places = Places(4)
+        assert taken_by("a", places) == 4
+        row = asyncio.create_task(places.take(1, "a"))
+        await settle()
+        assert (places.try_take(1, "a"), places.try_take(1, "b"), row.done()) == (False, True, False)
+        places.give_back(2, "a")
+        await settle()
+        assert row.done()
+
+    asyncio.run(main())
+
+
 def test_a_waiter_that_leaves_just_as_it_is_served_gives_its_place_back():
     async def main():
         places = Places(1)

@@ -1,6 +1,7 @@
 """What a client sends: a body, within the limits on its size, its pace and what it unpacks to, and then a hang-up."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any, TypeVar
 
@@ -18,14 +19,20 @@ T = TypeVar("T")
 class Uploads:
     """The bodies that are still arriving. They share a room of `max_upload_bytes`, counted as the bytes come.
 
-    When it is full, the oldest upload is dropped. Refusing the newest would let a few stalled ones keep everyone out.
+    When it is full, the key that holds the most loses its oldest upload. Refusing the newest would let a few stalled
+    ones keep everyone out.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._room = max(settings.max_upload_bytes, settings.max_body_bytes)
         self._bodies: dict[anyio.CancelScope, bytearray] = {}  # oldest first
-        self.size = 0
+        self._owners: dict[anyio.CancelScope, object] = {}
+        self._sizes = Counter[object]()  # by owner
+
+    @property
+    def size(self) -> int:
+        return self._sizes.total()
 
     async def read(self, request: Request) -> bytearray:
         if request.headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
@@ -35,6 +42,7 @@ class Uploads:
         seconds = self._settings.body_seconds
         with anyio.move_on_after(seconds) as deadline, anyio.CancelScope() as upload:
             body = self._bodies[upload] = bytearray()
+            self._owners[upload] = request.state.owner
             try:
                 await self._receive(request.stream(), upload)
             finally:
@@ -50,9 +58,10 @@ class Uploads:
         while (piece := await self._next_piece(pieces)) and not upload.cancel_called:
             self._check_size(len(body) + len(piece))  # a chunked body announces no length
             body += piece
-            self.size += len(piece)
+            self._sizes[self._owners[upload]] += len(piece)
             while self.size > self._room:
-                oldest = next(iter(self._bodies))
+                [(greediest, _)] = self._sizes.most_common(1)
+                oldest = next(each for each in self._bodies if self._owners[each] == greediest)
                 oldest.cancel()
                 self._forget(oldest)
 
@@ -63,7 +72,8 @@ class Uploads:
         raise _too_slow(f"nothing came for {seconds:g} seconds (body_stall_seconds)")
 
     def _forget(self, upload: anyio.CancelScope) -> None:
-        self.size -= len(self._bodies.pop(upload, b""))
+        if upload in self._bodies:
+            self._sizes -= Counter({self._owners.pop(upload): len(self._bodies.pop(upload))})
 
     def _check_size(self, size: int) -> None:
         limit = self._settings.max_body_bytes

@@ -3,17 +3,19 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 
 from mistral_serve.entrypoints.http.body import Uploads, parse_body
+from mistral_serve.entrypoints.http.costs import Scores, check_shared_options
+from mistral_serve.entrypoints.http.keys import Owner
 from mistral_serve.entrypoints.http.metrics import Metrics
-from mistral_serve.entrypoints.http.responses import DONE, HEADERS, events
+from mistral_serve.entrypoints.http.responses import DONE, HEADERS, events, in_pieces
 from mistral_serve.errors import MistralServeError, errors_renamed
 from mistral_serve.generation import Generation
 from mistral_serve.llm import LLM
@@ -39,11 +41,13 @@ class Caller:
 
     def __init__(self, service: Service, body: bytearray, reservation: Reservation, notes: dict[str, Any]) -> None:
         self._notes = notes  # for the log
+        self._owner: Owner | None = notes["owner"]
         self._tokens = notes["tokens"] = Counter[str]()
         self._llm, self._metrics = service.llm, service.metrics
         self._body = body
         self._reservation: Reservation | None = reservation
         self._identity = object()  # not `self`, which the engine's sequences would then keep alive
+        self._scores = Scores()
         self._running: set[Generation] = set()
         self._streaming: asyncio.Task[list[Reply]] | None = None
         # A stream's deltas, by choice, and None at its end. They wait here for a slow reader, who thus holds no place.
@@ -53,7 +57,9 @@ class Caller:
         """A bad request raises here, before any of the response is sent."""
         call = await TEXT_WORKERS.run(len(self._body), self._read, wire)
         if not call.stream:
-            return JSONResponse(await call.answer(self._llm, partial(self._generate, call)))
+            body = await call.answer(self._llm, partial(self._generate, call))
+            written = await _write(self._scores.total, in_pieces, body)
+            return Response(written, media_type="application/json")
         with errors_renamed(call.rename_error):
             self._streaming = asyncio.create_task(self._follow(time.monotonic(), await self._submit(call, 0)))
         self._streaming.add_done_callback(self._end_stream)
@@ -67,7 +73,11 @@ class Caller:
 
     def _read(self, wire: type[WireFormat]) -> WireFormat:
         body, self._body = self._body, bytearray()  # so that the bytes are let go
-        return wire.read(parse_body(body, self._llm.settings), self._llm)
+        call = wire.read(parse_body(body, self._llm.settings), self._llm)
+        check_shared_options(call.requests, self._llm.settings)
+        if self._owner:  # here, so that no format can forget it
+            call.requests = [self._owner.apart(request) for request in call.requests]
+        return call
 
     async def _generate(self, call: WireFormat) -> Replies:
         """Any number of requests go through a batch's worth of places, and at most half of those that are free."""
@@ -76,15 +86,17 @@ class Caller:
             with errors_renamed(partial(call.rename_error, index=index)):
                 return await self._follow(time.monotonic(), await self._submit(call, index))
 
-        at_once = min(self._llm.settings.max_batch_size, 1 + self._llm.free_places // 2)
+        at_once = min(self._llm.settings.max_batch_size, 1 + self._llm.free_places_for(self._owner) // 2)
         return await in_order(complete, range(len(call.requests)), max(at_once // call.choices, 1))
 
     async def _events(self, call: WireFormat, replies: "asyncio.Task[list[Reply]]") -> AsyncIterator[bytes]:
         yield events(call.opening())
+        written = 0  # of the scores
         while True:
             # All that has come since the last write goes out in one.
             batch = [await self._deltas.get(), *(self._deltas.get_nowait() for _ in range(self._deltas.qsize()))]
-            yield events(event for item in batch if item for event in call.of_delta(*item))
+            scores, written = self._scores.total - written, self._scores.total
+            yield await _write(scores, events, (event for item in batch if item for event in call.of_delta(*item)))
             if batch[-1] is None:
                 break
         try:
@@ -93,12 +105,14 @@ class Caller:
         except MistralServeError as error:
             yield events(call.failing(str(error)))
             raise  # for the log, and for the error event on which clients raise
-        yield events(call.closing(choices)) + (DONE if call.ends_with_done else b"")
+        closing = await _write(self._scores.generated, lambda: events(call.closing(choices)))
+        yield closing + (DONE if call.ends_with_done else b"")
 
     async def _submit(self, call: WireFormat, index: int) -> list[Generation]:
         # A table's first row takes the reserved place. The others wait for theirs, since the table has been accepted.
         reservation, self._reservation = self._reservation, None
-        generations = await self._llm.submit_choices(call.requests[index], call.choices, reservation, self._identity)
+        request = call.requests[index]
+        generations = await self._llm.submit_choices(request, call.choices, reservation, self._identity, self._owner)
         self._running.update(generations)
         self._tokens["prompt_tokens"] += generations[0].prompt_tokens
         return generations
@@ -109,8 +123,9 @@ class Caller:
             position = 0
             try:
                 async for delta in generation:
-                    self._metrics.count_token(generation, position, began)
+                    self._metrics.count_token(generation, position, began, self._owner)
                     self._tokens["completion_tokens"] += 1
+                    self._scores.add(delta)
                     self._notes.setdefault("first_token_at", generation.timings.tokens[0])
                     if self._streaming:
                         self._deltas.put_nowait((delta, choice))
@@ -137,12 +152,18 @@ class Caller:
             self._metrics.count_ending(reason)
 
 
+async def _write(scores: int, write: Callable[..., bytes], *arguments: Any) -> bytes:
+    """Text is quick to write. Many scores would hold up every stream, so those go to a worker."""
+    return await TEXT_WORKERS.run(100 * scores, write, *arguments) if scores > 1000 else write(*arguments)
+
+
 async def _caller(request: Request) -> AsyncIterator[Caller]:
     """FastAPI resumes this once the response has been sent, or has failed."""
     service: Service = request.app.state.service
-    service.llm.reserve().release()  # a full server says so before the upload, not after it
+    owner: Owner | None = request.state.owner
+    service.llm.reserve(owner).release()  # a full server says so before the upload, not after it
     body = await service.uploads.read(request)
-    with service.llm.reserve() as reservation:  # only now, so that a slow upload takes no place from an answer
+    with service.llm.reserve(owner) as reservation:  # only now, so that a slow upload takes no place from an answer
         caller = Caller(service, body, reservation, request.scope["state"])
         del body
         try:

@@ -1,7 +1,6 @@
-"""What every request passes: it needs the key and a loaded model, and any error becomes an answer."""
+"""What every request passes: it needs a key and a loaded model, and any error becomes an answer."""
 
 import asyncio
-import hmac
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -9,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mistral_serve.entrypoints.http import operations, page
 from mistral_serve.entrypoints.http.browsers import check_origin
+from mistral_serve.entrypoints.http.keys import Keys
 from mistral_serve.entrypoints.http.request_log import note_refusal
 from mistral_serve.entrypoints.http.responses import encode, events
 from mistral_serve.entrypoints.http.routes import format_at
@@ -22,8 +22,7 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings
-        # A key that was read from a file often ends in a newline, which no header can carry.
-        self._key = None if settings.api_key is None else settings.api_key.get_secret_value().strip().encode()
+        self._keys = Keys(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -55,16 +54,22 @@ class Gate:
             await refuse(Refusal.of(error))
 
     def _check(self, scope: Scope, key_header: str | None) -> None:
-        if self._key is None and not self._settings.behind_gateway:  # either key keeps a stranger's page out
+        if not self._keys.required and not self._settings.behind_gateway:  # either key keeps a stranger's page out
             check_origin(Request(scope), self._settings.allowed_origins or ())
-        if self._key is not None and scope["path"] not in operations.PATHS:
-            headers = dict(scope["headers"])
-            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            given = [scheme.lower() == b"bearer" and token]
-            given += [headers.get(name.lower().encode()) for name in ("x-api-key", key_header) if name]
-            if not any(key and hmac.compare_digest(key.strip(), self._key) for key in given):
-                message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
-                raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        owner = self._keys.owner_of(_keys_sent(scope, key_header))
+        if self._keys.required and not owner and scope["path"] not in operations.PATHS:
+            message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
+            raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        # A server's only key is everyone's, so it tells no callers apart.
+        scope["state"]["owner"] = owner if self._settings.keys_file else None
         if scope["app"].state.service is None:
             message = "the model is still loading; try again shortly"
             raise Refusal(503, message, code="model_loading", headers={"Retry-After": "10"})
+
+
+def _keys_sent(scope: Scope, key_header: str | None) -> list[bytes]:
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    given = [token] if scheme.lower() == b"bearer" else []
+    given += [headers.get(name.lower().encode(), b"") for name in ("x-api-key", key_header) if name]
+    return [key.strip() for key in given if key.strip()]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from mistral_serve.errors import EngineError
 from mistral_serve.protocols.refusals import ErrorBody
@@ -26,5 +26,6 @@ async def health(request: Request) -> dict[Literal["status"], Literal["ok"]]:
 
 @router.get("/metrics", operation_id="metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
-    """In Prometheus's text format."""
-    return Response(generate_latest(request.app.state.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    """In Prometheus's text format. On a server with named keys, a caller who sends one gets the label `owner`."""
+    text = request.app.state.service.metrics.exposition(by_owner=request.state.owner is not None)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)

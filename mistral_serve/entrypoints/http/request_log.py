@@ -53,7 +53,7 @@ class RequestLog:
             # The page calls these all the time, which would drown the rest.
             if scope["path"] not in (MARKDOWN_PATH, MODEL_PATH) or state["status"] != 200:
                 if service := scope["app"].state.service:
-                    service.metrics.count_request(state["status"])
+                    service.metrics.count_request(state["status"], state.get("owner"))
                 _log_request(scope, request_id, began)
 
 
@@ -78,7 +78,8 @@ def _log_request(scope: Scope, request_id: str, began: float) -> None:
         "status": state["status"],
         "seconds": round(time.monotonic() - began, 3),
     }
-    details: dict[str, Any] = dict(state.get("tokens", {}))
+    details: dict[str, Any] = {"owner": state["owner"].name} if state.get("owner") else {}
+    details |= state.get("tokens", {})
     if first_token_at := state.get("first_token_at"):
         details["first_token_seconds"] = round(first_token_at - began, 3)
     details |= {"time": timestamp(time.time()), "request_id": request_id}

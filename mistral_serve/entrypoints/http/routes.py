@@ -18,7 +18,7 @@ from mistral_serve.protocols.base import WireFormat
 from mistral_serve.protocols.formats import FORMATS
 
 # This is for the spec. `Gate` checks the key, so that no route can be left open by mistake.
-KEY = HTTPBearer(scheme_name="key", description="Needed only if the server has an `api_key`.", auto_error=False)
+KEY = HTTPBearer(scheme_name="key", description="Needed only if the server has keys.", auto_error=False)
 ANY_NAME = {"in": "path", "required": True, "description": "Any name.", "schema": {"type": "string"}}
 MAY_STREAM = {"description": "The answer. With `stream`, server-sent events.", "content": {"text/event-stream": {}}}
 

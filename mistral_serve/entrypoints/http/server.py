@@ -18,6 +18,7 @@ from fastapi import FastAPI
 
 from mistral_serve.entrypoints.http.app import attach_model, create_app, create_loading_app
 from mistral_serve.entrypoints.http.connection import Connection
+from mistral_serve.entrypoints.http.keys_file import read_keys
 from mistral_serve.errors import SetupError
 from mistral_serve.llm import LLM
 from mistral_serve.settings import Settings
@@ -51,17 +52,21 @@ def check_tls(tls: Tls) -> None:
 
 
 def check_key(settings: Settings, address: str) -> None:
-    if settings.api_key is None:
+    if settings.api_key is not None and not settings.api_key.get_secret_value().strip():  # as from --api-key "$UNSET"
+        raise SetupError("api_key: it is blank; give a key, or leave the setting out")
+    if settings.keys_file is not None:
+        read_keys(Path(settings.keys_file))
+    elif settings.api_key is None:
         # Settings take an empty variable for none. But this is what a missing secret leaves, and it must open no door.
-        if any(name.upper() == "MISTRAL_SERVE_API_KEY" and not value for name, value in os.environ.items()):
-            raise SetupError("MISTRAL_SERVE_API_KEY is set but empty; give it a key, or unset it to serve without one")
+        for name, value in os.environ.items():
+            if name.upper() in ("MISTRAL_SERVE_API_KEY", "MISTRAL_SERVE_KEYS_FILE") and not value:
+                raise SetupError(f"{name} is set but empty; give it a value, or unset it to serve without a key")
         if not (ipaddress.ip_address(address).is_loopback or settings.behind_gateway):
             raise SetupError(
-                f"with no key, anyone who can reach {address} could use the model; set MISTRAL_SERVE_API_KEY. "
-                "If the only way in is a gateway that checks a key of its own, set MISTRAL_SERVE_BEHIND_GATEWAY=true."
+                f"with no key, anyone who can reach {address} could use the model; set MISTRAL_SERVE_API_KEY, or give "
+                "--keys-file. If the only way in is a gateway that checks a key of its own, set "
+                "MISTRAL_SERVE_BEHIND_GATEWAY=true."
             )
-    elif not settings.api_key.get_secret_value().strip():  # as from --api-key "$UNSET"
-        raise SetupError("api_key: it is blank; give a key, or leave the setting out")
 
 
 def url_of(listener: socket.socket, tls: Tls | None = None) -> str:
