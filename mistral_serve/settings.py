@@ -83,6 +83,8 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = None
     """The Bearer key that the server demands."""
+    keys_file: str | None = Field(default=None, min_length=1)
+    """The file of named keys, which `mistral-serve keys` writes. Each has its own share and its own caches."""
     behind_gateway: bool = False
     """Serve other machines with no key, because the only way in is a gateway that checks a key of its own."""
     allowed_origins: Annotated[tuple[str, ...] | None, NoDecode] = None
@@ -141,6 +143,6 @@ SOURCE = ("model", "revision", "base_revision", "hf_token")
 WEIGHTS = (*SOURCE, "quantization", "dtype", "device")
 SERVER = (
     "api_key", "behind_gateway", "allowed_origins", "log_level", "log_format", "max_body_bytes", "max_body_values",
-    "body_stall_seconds", "body_seconds", "header_seconds", "max_upload_bytes", "drain_seconds",
+    "body_stall_seconds", "body_seconds", "header_seconds", "max_upload_bytes", "drain_seconds", "keys_file",
 )  # fmt: skip
 GENERATION = tuple(name for name in Settings.model_fields if name not in SERVER)

@@ -17,8 +17,9 @@ from mistral_serve.settings import Settings
 Documents = Mapping[FieldPath, Document]  # by the place of each file in its request
 
 # Requests share the bytes of one file, and what is known of them. A batch job has a request in flight for each of a
-# document's next hundred pages, and none of them should go through the whole file.
-_IN_FLIGHT: weakref.WeakValueDictionary[bytes, Notes] = weakref.WeakValueDictionary()
+# document's next hundred pages, and none of them should go through the whole file. As in every cache,
+# the salt must be equal too, or a quick answer would tell that another tenant has the file open.
+_IN_FLIGHT: weakref.WeakValueDictionary[tuple[str, bytes], Notes] = weakref.WeakValueDictionary()
 _BEING_PAGED: deque[Notes] = deque(maxlen=1)  # stays alive even when all its pages in flight end together
 
 
@@ -31,14 +32,14 @@ async def read_documents(request: ChatRequest, settings: Settings, longest_side:
             if part in known:
                 limits.add_pages(len(known[part].pages))
             else:
-                known[part] = await read_document(files[part.source], limits, part.name, part.page)
+                known[part] = await read_document(files[part.source], limits, part.name, part.page, request.cache_salt)
         documents[field] = known[part]
     return documents
 
 
-async def read_document(data: bytes, limits: Limits, name: str = "", only_page: int = 0) -> Document:
+async def read_document(data: bytes, limits: Limits, name: str = "", only_page: int = 0, salt: str = "") -> Document:
     reader = reader_for(data, limits)
-    reader.notes = _IN_FLIGHT.setdefault(data, reader.notes)
+    reader.notes = _IN_FLIGHT.setdefault((salt, data), reader.notes)
     reader.data = reader.notes.setdefault("data", data)
     if only_page:
         _BEING_PAGED.append(reader.notes)

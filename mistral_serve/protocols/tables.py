@@ -1,6 +1,7 @@
 """MLflow's table formats, from plain JSON values to requests. The logged model and `/invocations` share it."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any
@@ -27,6 +28,7 @@ PARAMS = {
 }  # fmt: skip
 # Tables have data of their own under these names, so such a cell is an option only if it holds an option's value.
 COMMON_NAMES = ("confidence", "think", "verbosity")
+SHAREABLE = ("cache_salt", "json_schema", "logit_bias", "stop", "tool_choice")
 ERROR_CODES = {
     401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 429: "REQUEST_LIMIT_EXCEEDED", 500: "INTERNAL_ERROR",
     503: "TEMPORARILY_UNAVAILABLE",
@@ -40,8 +42,8 @@ class RowRequest(ChatRequest):
 
 
 class SplitTable(BaseModel):
-    columns: list[str]
-    data: list[list[Any]]
+    columns: list[str] = Field(fail_fast=True)
+    data: list[list[Any]] = Field(fail_fast=True)
 
 
 # Rows and params are validated only once they are joined, so the spec is told what they will have to be.
@@ -115,6 +117,7 @@ class Table(WireFormat):
         params = {name: given[name] for name in PARAMS if not is_gap(given.get(name))}
 
         requests = []
+        self._validated: dict[tuple[str, int], Any] = {}  # by an option's name, and the id of its value in the body
         for index, row in enumerate(row for record in table.records() for row in spread(record)):
             columns = {name: row[name] for name in ChatRequest.model_fields if _is_option(name, row.get(name))}
             try:
@@ -143,9 +146,14 @@ class Table(WireFormat):
         if isinstance(fields.get("messages"), str):
             cause = "must be a list of messages, not a string; if it is JSON, json.loads it first"
             raise InvalidRequest("messages", cause)
+        # A long value that all the rows share is validated and held once, and not once for each.
+        keys = {name: (name, id(fields[name])) for name in SHAREABLE if name in fields}
+        known = {name: self._validated[key] for name, key in keys.items() if key in self._validated}
+        fields = {name: value for name, value in fields.items() if name not in known}
         if isinstance(fields.get("json_schema"), str):  # SQL has no type for a schema but a string
             fields["json_schema"] = parse_json(fields["json_schema"], "json_schema", self.settings.max_json_depth)
-        request = RowRequest.parse(fields, max_parts=self.settings.max_parts)
+        request = RowRequest.parse(fields, max_parts=self.settings.max_parts).model_copy(update=known)
+        self._validated |= {key: getattr(request, name) for name, key in keys.items()}
         may_call_tools = request.tools and request.tool_choice != "none"
         beyond_text = {"tools": may_call_tools, "logprobs": request.logprobs, "confidence": request.confidence}
         for name, asked in beyond_text.items():
@@ -171,8 +179,9 @@ def spread(record: Body) -> Iterator[Body]:
             raise InvalidRequest(
                 name, f"has {len(column)} values for {len(conversations)} conversations; give one for each"
             )
+    shared = dict(record)
     for index in range(len(conversations)):
-        yield {**record, **{name: column[index] for name, column in columns.items()}}
+        yield ChainMap({name: column[index] for name, column in columns.items()}, shared)
 
 
 def _is_option(name: str, cell: Any) -> bool:

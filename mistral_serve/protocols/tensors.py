@@ -27,7 +27,7 @@ class InferRequest(Lenient):
     model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": _EXAMPLE_INPUTS}]})
 
     id: Annotated[Any, sent_as(str)] = Field(default=None, description="Given back with the outputs.")
-    inputs: list[Annotated[InputTensor, _NOT_A_TENSOR]] = Field(fail_fast=True)
+    inputs: list[Annotated[InputTensor, _NOT_A_TENSOR]] = Field(fail_fast=True, max_length=100)
 
 
 class OutputTensor(TypedDict):

@@ -1,5 +1,6 @@
 """A reply's rules as a grammar for llguidance: thinking, then free text, JSON that fits a schema, or tool calls."""
 
+import time
 from functools import lru_cache, partial
 
 from mistral_serve.chat.grammar.any_order import any_order_rules
@@ -11,9 +12,11 @@ from mistral_serve.chat.grammar.walk import Schema
 from mistral_serve.chat.thinking import END_TAG, Thinking
 from mistral_serve.chat.tools.as_text import MARKER
 from mistral_serve.chat.tools.base import ToolFormat
+from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.schemas.tokens import Grammar
 
+MAX_TOOL_SECONDS = 60  # for all of a request's tools, since a few lines of each can take a whole trial's time
 _OPENERS = (MARKER.encode(), END_TAG.encode())
 
 
@@ -23,8 +26,10 @@ def write_grammar(
     space = '" "? ' if leading_space else ""
     lark: dict[str, str] = {}
     if rules.tools:
-        arguments = {}
+        arguments, deadline = {}, time.monotonic() + MAX_TOOL_SECONDS
         for number, (name, schema) in enumerate(rules.tools):
+            if time.monotonic() > deadline:
+                raise InvalidRequest("tools", f"they take over {MAX_TOOL_SECONDS} s to compile; use fewer `$ref`")
             arguments[name] = f"arguments{number}"
             lark |= _value_rules(schema, arguments[name])
         lark |= tool_format.call_rules(arguments, rules.several_calls, space)

@@ -17,6 +17,7 @@ class SchemaText:
     text: str
     field: FieldPath
     strict: bool = True  # otherwise, what cannot be enforced is left to the model
+    salt: str = ""  # schemas are cached by value, and a quick compile must not tell that another tenant sent one
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def reply_rules(request: ChatRequest, max_json_depth: int) -> ReplyRules:
         characters += len(text)
         if characters > MAX_SCHEMA_CHARACTERS:
             raise InvalidRequest(field, f"a request's schemas may have {MAX_SCHEMA_CHARACTERS:,} characters in all")
-        return SchemaText(text, field, strict)
+        return SchemaText(text, field, strict, request.cache_salt)
 
     tools = []
     for index, tool in callable_tools(request).items():

@@ -9,7 +9,7 @@ from importlib import import_module
 from mistral_serve import __version__
 from mistral_serve.errors import MistralServeError
 
-COMMANDS = ("ask", "chat", "serve", "batch", "prepare", "check", "plan", "deploy", "mlflow")
+COMMANDS = ("ask", "chat", "serve", "keys", "batch", "prepare", "check", "plan", "deploy", "mlflow")
 
 
 def build_parser() -> argparse.ArgumentParser:
