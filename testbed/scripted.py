@@ -4,6 +4,7 @@ Their layers add nothing, so each token depends on the one before alone. Off its
 next token, such a model closes whatever is open.
 """
 
+import hashlib
 import json
 import shutil
 from itertools import pairwise
@@ -40,6 +41,13 @@ def reasoner():
 def caller(version=7):
     """It meets a question with one call, to any tool, and that call's result with ANSWER."""
     return _scripted(f"caller-v{version}", version, [["[/INST]", "[TOOL_CALLS]"], ["[/TOOL_RESULTS]", ANSWER]])
+
+
+def user_of(tool, arguments):
+    """Like `caller`, but with this very call, where a token may come twice only if the grammar decides the next."""
+    call = ["[/INST]", "[TOOL_CALLS]", tool, "[ARGS]", json.dumps(arguments)]
+    name = hashlib.sha256(str(call).encode()).hexdigest()[:8]
+    return _scripted(f"user-of-{name}", 11, [call, ["[/TOOL_RESULTS]", ANSWER]])
 
 
 def _scripted(name, version, scripts, system_prompt=None):

@@ -8,7 +8,19 @@ CLIENTS := $(ENVS)/clients/installed-$(shell cksum < tests/clients.mk | cut -d' 
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export CLIENTS_BIN := $(ENVS)/clients/bin
 
-test-slow: $(CLIENTS)
+# The coding agents. Without npm, their tests are skipped.
+AGENT_PACKAGES := @openai/codex @anthropic-ai/claude-code ai@6 @ai-sdk/openai@3 zod
+AGENTS := $(ENVS)/agents/$(notdir $(CLIENTS))
+export AGENTS_MODULES := $(ENVS)/agents/node_modules
+
+test-slow: $(CLIENTS) $(if $(shell command -v npm),$(AGENTS))
+
+# Of the packages' scripts, only Claude Code's is needed. It puts the program for this machine in place.
+$(AGENTS):
+	rm -rf $(@D) && mkdir -p $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund --ignore-scripts $(AGENT_PACKAGES)
+	node $(AGENTS_MODULES)/@anthropic-ai/claude-code/install.cjs
+	touch $@
 
 $(CLIENTS): | $(DEV)
 	$(PYTHON) -m venv --clear $(ENVS)/clients

@@ -1,13 +1,15 @@
 """What a request says outside its messages' text, put into words that the model reads."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from mistral_serve.chat.grammar.outline import instruction
-from mistral_serve.chat.thinking import Thinking
+from mistral_serve.chat.thinking import BEGIN_TAG, Thinking
 from mistral_serve.chat.turns import Thought, Turn, TurnPart, pictures_in, to_turns, with_system_note
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas import ChatRequest, Message, Part
 from mistral_serve.schemas.json_text import parse_json, write_json
+from mistral_serve.schemas.thinking import ThinkingRequest
 
 _VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Give thorough, detailed answers."}
 
@@ -21,8 +23,7 @@ def framed_turns(request: ChatRequest, thinking: Thinking | None, usual_prompt: 
     turns = to_turns(messages, max_json_depth)
     turns = [replace(turn, parts=[_as_written(part, thinking) for part in turn.parts]) for turn in turns]
 
-    if thinking and thinking.default_prompt and request.think and all(turn.role != "system" for turn in turns):
-        turns = [thinking.default_prompt, *turns]
+    turns = _told_to_think(turns, request, thinking.default_prompt if thinking else None)
     name_note = f"Your name is {assistants.pop()}." if len(assistants) == 1 else ""
     notes = [note for note in (name_note, _VERBOSITY[request.verbosity]) if note]
     if (notes or request.json_schema is not None) and usual_prompt and all(turn.role != "system" for turn in turns):
@@ -47,6 +48,19 @@ def begun_reply(request: ChatRequest) -> str:
         place = ("messages", len(request.messages) - 1, "prefix") if last.prefix else "continue_final_message"
         raise InvalidRequest(place, "the last message must be the assistant's, and end in text")
     return "\n\n".join(part.text for part in last.content if part.type == "text" and part.text)
+
+
+def _told_to_think(turns: list[Turn], request: ChatRequest, prompt: Turn | None) -> list[Turn]:
+    """A caller's system turn replaces the model's own `prompt`, unless the caller also asks for thinking."""
+    opening = [part for turn in takewhile(lambda turn: turn.role == "system", turns) for part in turn.parts]
+    if not isinstance(request, ThinkingRequest):
+        replaced = any(turn.role == "system" for turn in turns)
+    elif prompt:  # the caller may have copied it
+        replaced = any(isinstance(part, Thought) or BEGIN_TAG in str(part) for part in opening)
+    else:
+        cause = "this is no reasoning model, so it cannot think; leave it out"
+        raise InvalidRequest("reasoning_effort", cause, "unsupported_value")
+    return [prompt, *turns] if prompt and request.think and not replaced else turns
 
 
 def _with_name(message: Message) -> Message:

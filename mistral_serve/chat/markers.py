@@ -10,6 +10,7 @@ class Markers:
         self._strings = strings
         self._only_at_start = only_at_start
         self._held = ""
+        self.found = ""
 
     def push(self, text: str, flush: bool) -> tuple[str, str | None]:
         """The text that is safe to show and, if a marker was found, what came after it."""
@@ -19,6 +20,7 @@ class Markers:
         matches = [(text.find(string), len(string)) for string in self._strings if string in text]
         if matches:
             start, length = min(matches)
+            self.found = text[start : start + length]
             return text[:start], text[start + length :]
         safe = len(text) if flush else self._start_of_open_match(text)
         self._held = text[safe:]

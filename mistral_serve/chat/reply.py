@@ -42,6 +42,11 @@ class ReplyReader:
     def called_tools(self) -> bool:
         return self._calls is not None and self._calls.started
 
+    @property
+    def stop_string(self) -> str:
+        """The one that has ended the reply, if any has."""
+        return self._stops.found
+
     def push(self, token_id: int, last: bool) -> Piece:
         """Read the next token. With `last`, nothing is held back."""
         text = self._decode(token_id, last)

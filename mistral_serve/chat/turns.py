@@ -1,6 +1,7 @@
 """From any order of messages that OpenAI's API takes to the stricter order that models are trained on.
 
-Turns are merged or moved, and empty ones skipped, but no text or picture is lost.
+Turns are merged or moved, and empty ones skipped, but no text or picture is lost. Only the first system message may
+move to the start. Agents add one at every turn, and a prompt whose start changes finds nothing in the prefix cache.
 """
 
 import hashlib
@@ -66,7 +67,7 @@ class _Conversation:
     def __init__(self, max_json_depth: int) -> None:
         self._max_json_depth = max_json_depth
         self._turns: list[Turn] = []
-        self._misplaced_system: list[Turn] = []  # system turns that stood where Mistral allows none
+        self._has_system = False
         self._unanswered: dict[str, deque[PastCall]] = {}  # calls with no result yet, by the caller's ids
         self._for_next_user: list[TurnPart] = []  # what only a user turn can hold, until there is a place for one
 
@@ -93,11 +94,15 @@ class _Conversation:
         # A model answers a user or a tool. After a system turn it would write the user's next one.
         spoken = [index for index, turn in enumerate(turns) if turn.role != "system"]
         start, end = (spoken[0], spoken[-1] + 1) if spoken else (0, 0)
-        body = turns[start:end]
+        opening, body, closing = turns[:start], turns[start:end], turns[end:]
+        if any(turn.role == "system" for turn in turns[:end]):
+            body += [Turn("user", [_aside(turn.parts)]) for turn in closing]
+        else:
+            opening = closing
         before_any_user = list(takewhile(lambda turn: turn.role != "user", body))
         if len(before_any_user) == len(body) or any(turn.calls for turn in before_any_user):
             body.insert(0, Turn("user"))
-        return [*turns[:start], *self._misplaced_system, *turns[end:], *body]
+        return [*opening, *body]
 
     @property
     def _last_role(self) -> str:
@@ -108,8 +113,15 @@ class _Conversation:
             return
         if self._last_role in ("system", "user"):
             self._turns.append(Turn("system", [*texts]))
+        elif not self._has_system:  # Mistral allows none after an assistant or a tool
+            self._turns.insert(0, Turn("system", [*texts]))
+        elif self._last_role == "tool":  # a user turn would end the tool loop, and move the list of tools behind it
+            self._turns[-1].parts.append(_aside(texts))
+        elif self._unanswered:
+            self._for_next_user.append(_aside(texts))
         else:
-            self._misplaced_system.append(Turn("system", [*texts]))
+            self._turns.append(Turn("user", [_aside(texts)]))
+        self._has_system = True
 
     def _add_assistant(self, texts: list[TurnPart], tool_calls: list[ToolCall], field: FieldPath) -> None:
         if not texts and not tool_calls:
@@ -160,6 +172,12 @@ def _read_part(part: Part, message: Message, field: FieldPath) -> TurnPart:
     return Thought(part.text) if is_thought else part.text
 
 
+def _aside(parts: list[TurnPart]) -> str:
+    """A system message as text for another's turn, marked so that the model knows whose words they are."""
+    text = "\n\n".join(part.text if isinstance(part, Thought) else str(part) for part in parts)
+    return f"<system>\n{text}\n</system>"
+
+
 def with_system_note(turns: list[Turn], note: str) -> list[Turn]:
     """It goes after the caller's own system turns."""
     place = next(index for index, turn in enumerate(turns) if turn.role != "system")
@@ -172,8 +190,11 @@ def pictures_in(turns: list[Turn]) -> list[Picture]:
 
 def alternate(turns: list[Turn], system_role: bool) -> list[Turn]:
     """The one order that every chat template takes: a system turn at most, then user and assistant by turns."""
-    system = [Turn("system" if system_role else "user", turn.parts) for turn in turns if turn.role == "system"]
-    body = [turn for turn in turns if turn.role != "system"]
+    start = next((index for index, turn in enumerate(turns) if turn.role == "system"), len(turns))
+    opening = list(takewhile(lambda turn: turn.role == "system", turns[start:]))
+    rest = [*turns[:start], *turns[start + len(opening) :]]
+    system = [Turn("system" if system_role else "user", turn.parts) for turn in opening]
+    body = [Turn("user", [_aside(turn.parts)]) if turn.role == "system" else turn for turn in rest]
     return merge([*system, Turn("user"), *body], ("system", "user", "assistant"))
 
 

@@ -11,12 +11,21 @@ from typing_extensions import NotRequired, TypedDict
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
 from mistral_serve.protocols.misspellings import refuse_misspellings
-from mistral_serve.protocols.unsupported import THINKING_OFF, UNSUPPORTED, refuse_unsupported, without
+from mistral_serve.protocols.unsupported import (
+    THINKING_OFF,
+    THINKING_ON,
+    UNSUPPORTED,
+    Effort,
+    refuse_unsupported,
+    without,
+)
 from mistral_serve.schemas import ChatRequest, Count, Delta, FinishReason, Integer, Lenient, Logprob, Reply, sent_as
 from mistral_serve.schemas.reply import Confidence, ToolCallDelta
+from mistral_serve.schemas.thinking import ThinkingRequest
 
 # OpenAI's and Mistral's names for fields of ChatRequest. Where a request has both names, theirs wins.
 ALIASES = {"max_tokens": "max_completion_tokens", "seed": "random_seed"}
+_UNSUPPORTED = {**UNSUPPORTED, **{name: (*UNSUPPORTED[name], *values) for name, values in THINKING_ON.items()}}
 
 
 class StreamOptions(Lenient):
@@ -60,7 +69,9 @@ class ChatCompletionRequest(ChatRequest):
     model: Annotated[Any, sent_as(str)] = Field(default=None, description="Any name reaches the loaded model.")
     max_completion_tokens: Count | None = Field(default=None, description="The newer name of `max_tokens`.")
     random_seed: Integer | None = Field(default=None, description="Mistral's name for `seed`.")
-    reasoning_effort: Annotated[Any, sent_as(Literal["none"])] = Field(default=None, description="As `think` false.")
+    reasoning_effort: Annotated[Any, sent_as(Literal["none", Effort])] = Field(
+        default=None, description="`none` is `think` false. At any other, a reasoning model thinks under any prompt."
+    )
     response_format: ResponseFormat = ResponseFormat(type="text")
     n: Count = Field(default=1, description="How many answers to give. At most `max_in_flight`.")
     stream: bool = False
@@ -128,7 +139,7 @@ class Chat(WireFormat):
 
     def parse(self, body: Body) -> list[ChatRequest]:
         continues = body.get("continue_final_message") is True
-        refuse_unsupported(body, without(UNSUPPORTED, "add_generation_prompt") if continues else UNSUPPORTED)
+        refuse_unsupported(body, without(_UNSUPPORTED, "add_generation_prompt") if continues else _UNSUPPORTED)
         refuse_misspellings(body, ChatCompletionRequest)
         with errors_renamed(lambda error: error.at(*_inside_function(error.path))):
             given = ChatCompletionRequest.parse(body, max_parts=self.settings.max_parts)
@@ -145,7 +156,10 @@ class Chat(WireFormat):
         if (schema := given.response_format.required_schema()) is not None:
             fields["json_schema"] = schema
             self._aliases["json_schema"] = "response_format"
-        return [ChatRequest.model_construct(**fields)]  # each is validated already
+        asking = [name for name, values in THINKING_ON.items() if given.think and body.get(name) in values]
+        if asking:
+            self._aliases["reasoning_effort"] = asking[0]
+        return [(ThinkingRequest if asking else ChatRequest).model_construct(**fields)]  # each is validated already
 
     def rename_error(self, error: InvalidRequest, index: int = 0) -> InvalidRequest:
         name, *rest = _inside_function(error.path)

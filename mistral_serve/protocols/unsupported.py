@@ -1,7 +1,7 @@
 """Options of other servers that would change the answer and are not built. Ignoring one would mislead its caller."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 from mistral_serve.errors import InvalidRequest
 
@@ -13,6 +13,13 @@ THINKING_OFF: Neutral = {
     "reasoning": ({"effort": "none"}, {"enabled": False}),
     "reasoning_effort": ("none",),
     "thinking": ({"type": "disabled"},),
+}
+
+# Any of these asks for thinking. Mistral's models have one way to think, so the levels are alike.
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+THINKING_ON: Neutral = {
+    "reasoning": tuple({"effort": effort} for effort in get_args(Effort)),
+    "reasoning_effort": get_args(Effort),
 }
 
 # Those of OpenAI, Mistral, vLLM, SGLang, llama.cpp and TGI. Clients often send neutral values, and null or empty ones.
@@ -47,7 +54,7 @@ UNSUPPORTED: Neutral = {
 }
 
 _HISTORY = "nothing is stored here, so send the whole conversation in `input`"
-_THINKING = "a reasoning model thinks unless `reasoning_effort` is none"
+_THINKING = "in a chat, set `reasoning_effort` to none, low, medium or high"
 _WAYS_OUT = {
     "add_generation_prompt": "set `continue_final_message` too",
     "chat_template_kwargs": _THINKING,

@@ -60,6 +60,22 @@ def test_reasoning_effort_none_turns_it_off(reasoner):
     assert endless.finish_reason == "length"
 
 
+@pytest.mark.parametrize("asking", [{"reasoning_effort": "high"}, {"reasoning": {"effort": "low"}}])
+def test_an_effort_keeps_the_prompt_that_makes_it_think_and_other_models_refuse_one(reasoner_llm, http, asking):
+    def prompt(*system, **body):
+        messages = [{"role": "system", "content": [*system]}, *HELLO]
+        return own.post("/tokenize", json={"messages": messages, **body}).json()["tokens"]
+
+    copied = ["Draft first: ", {"type": "thinking", "thinking": "Your thoughts go here."}, "Then answer."]
+    with served(reasoner_llm) as own:
+        default, asked, replaced = prompt(), prompt("Be brief.", **asking), prompt("Be brief.")
+        assert prompt(*copied, **asking) == default
+
+    end = default.index(18) + 1  # [/SYSTEM_PROMPT]
+    assert asked == default[:end] + replaced[1:]
+    assert refusal(http.post(CHAT, json=SHORT | asking))["param"] in asking
+
+
 def test_confidence_is_that_of_the_answers_values_by_json_pointer(reasoner, http):
     shape = schema_format(record(**{"a/b": among("the only possible value"), "toss": among("x", "y")}))
     body = {"model": "any", "messages": HELLO, "response_format": shape, "extra_body": {"confidence": True}}

@@ -1,11 +1,12 @@
 """/v1/responses through the openai client, whose own types and stream reader are the oracle."""
 
 import json
-from typing import Literal
+import re
+from typing import Literal, Union
 
 import openai
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import CompactedResponse, Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from mistral_serve.model.runner import Runner
@@ -19,8 +20,15 @@ class Weather(BaseModel):
 
 TOOL = {"type": "function", "name": "weather", "description": "Looks.", "parameters": Weather.model_json_schema()}
 CALL = {"type": "function_call", "call_id": "call_1", "name": "weather", "arguments": '{"city": "Oslo"}'}
+HOSTED = {"type": "web_search"}
+EDITS = 'start: "Say \\"" ("é" | "ü") "\\\\\\"" LF "end"\n%import common.LF'
+CUSTOM = {"type": "custom", "name": "edit", "format": {"type": "grammar", "syntax": "lark", "definition": EDITS}}
 GREEDY = {"model": "any", "temperature": 0}
 EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def stock(*tools):
+    return {"type": "namespace", "name": "mcp__stock", "description": "The warehouse.", "tools": [*tools]}
 
 
 def respond(client, **body):
@@ -36,7 +44,9 @@ def respond(client, **body):
     whole = Response.model_validate_json(client.responses.with_raw_response.create(**GREEDY, **body).text, strict=True)
     text = client.responses.with_raw_response.create(**GREEDY, **body, stream=True).http_response.read().decode()
     names, events = [], []
-    for block in text.removesuffix("\n\n").split("\n\n"):
+    *blocks, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    for block in blocks:
         name, data = block.split("\n")
         names.append(name.removeprefix("event: "))
         events.append(EVENT.validate_json(data.removeprefix("data: "), strict=True))
@@ -47,7 +57,9 @@ def respond(client, **body):
     assert [event.item for event in events if event.type == "response.output_item.done"] == events[-1].response.output
     for index, item in enumerate(whole.output):
         added = "".join(e.delta for e in events if e.type.endswith(".delta") and e.output_index == index)
-        assert added == (item.arguments if item.type == "function_call" else item.content[0].text)
+        texts = {"function_call": "arguments", "custom_tool_call": "input"}
+        if item.type != "tool_search_call":
+            assert added == (getattr(item, texts[item.type]) if item.type in texts else item.content[0].text)
     return whole
 
 
@@ -113,6 +125,104 @@ def test_tool_choice(caller, choice):
     assert [(call.name, call.arguments) for call in response.output] == [("other", "{}")]
 
 
+def test_a_call_to_a_tool_in_a_namespace_names_both_and_a_hosted_tool_is_left_out(caller):
+    choice = {"type": "function", "name": "weather", "namespace": "mcp__stock"}
+
+    response = respond(caller, input="Q", tools=[HOSTED, TOOL, stock(TOOL)], tool_choice=choice)
+
+    assert [(call.namespace, call.name) for call in response.output] == [("mcp__stock", "weather")]
+    assert [tool.type for tool in response.tools] == ["function", "namespace"]
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        (CUSTOM["format"], r'Say "[éü]\\"\nend'),
+        ({"type": "grammar", "syntax": "regex", "definition": "^ab|cd$"}, "ab|cd"),
+    ],
+)
+def test_a_custom_tool_gets_plain_text_that_fits_its_grammar(caller, form, pattern):
+    question, tools = [{"role": "user", "content": "Q"}], [CUSTOM | {"format": form}]
+
+    [call] = respond(caller, input=question, tools=tools).output
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done."}
+
+    assert (call.type, call.name) == ("custom_tool_call", "edit")
+    assert re.fullmatch(pattern, call.input)
+    assert respond(caller, input=[*question, call, result], tools=tools).output_text == scripted.ANSWER
+
+
+def test_tools_that_the_clients_search_finds_or_that_an_item_adds_can_be_called(caller):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": TOOL["parameters"]}]
+    history = [{"role": "user", "content": "Q"}]
+
+    [search] = respond(caller, input=history, tools=tools).output
+    found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [stock(TOOL)]}
+    history += [search, found, {"type": "additional_tools", "role": "developer", "tools": [stock(TOOL), CUSTOM]}]
+
+    assert (search.type, search.execution, [*search.arguments]) == ("tool_search_call", "client", ["city"])
+    for choice in (
+        {"type": "function", "name": "weather", "namespace": "mcp__stock"},
+        {"type": "custom", "name": "edit"},
+    ):
+        [call] = respond(caller, input=history, tools=tools, tool_choice=choice).output
+        assert call.name == choice["name"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_and_its_events_fit_the_open_responses_specification(caller, reasoner, stream):
+    spec = pytest.importorskip("openresponses_types.types")  # which needs Python 3.11
+    kinds = [kind for name, kind in vars(spec).items() if name.endswith("StreamingEvent")]
+    event = TypeAdapter(Union[tuple(kinds)])  # noqa: UP007
+    allowed = {"type": "allowed_tools", "tools": [{"type": "function", "name": "bare"}]}
+
+    for client, body in [
+        (caller, {"tools": [TOOL, {"type": "function", "name": "bare"}, HOSTED], "tool_choice": allowed}),
+        (reasoner, {"reasoning": {"summary": "auto"}}),
+        (reasoner, {"reasoning": {"summary": "auto"}, "max_output_tokens": 3}),
+    ]:
+        raw = client.responses.with_raw_response.create(**GREEDY, input="Q", stream=stream, **body)
+        text = raw.http_response.read().decode()
+        events = [event.validate_json(data) for data in re.findall(r"data: (\{.*)", text)]
+        response = events[-1].response if stream else spec.ResponseResource.model_validate_json(text)
+        assert (response.completed_at is not None) == (response.status == "completed")
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's types have no user's message in an output
+def test_a_compacted_history_keeps_the_callers_words_and_gives_the_model_its_summary(reasoner, reasoner_llm, http):
+    said = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
+    history = [*said, CALL, {"type": "function_call_output", "call_id": "call_1", "output": "word " * 200}]
+    summed_up = {"role": "user", "content": "Your own summary of the conversation so far:\n" + "." * 3}
+
+    compacted = reasoner.responses.compact(
+        model="any", input=history, extra_body={"max_output_tokens": 3, "logit_bias": {1046: 100}}
+    )
+    response = reasoner.responses.create(model="any", input=compacted.output)
+
+    assert isinstance(compacted, CompactedResponse)
+    assert (compacted.object, compacted.output[-1].type) == ("response.compaction", "compaction")
+    assert [item.content[0].text for item in compacted.output[:-1]] == ["Be brief.", "Weather?"]
+    assert response.usage.input_tokens == len(reasoner_llm.chat([*said, summed_up]).prompt_token_ids)
+    assert refusal(http.post("/v1/responses/compact", json={"input": history}))["param"] == "model"
+
+
+def test_a_summary_that_the_context_cuts_off_is_refused(caller):
+    with pytest.raises(openai.BadRequestError, match="no room left for its whole summary"):
+        caller.responses.compact(model="any", input="word " * 950, extra_body={"logit_bias": {1046: 100}})
+
+
+def test_an_effort_or_a_summary_keeps_a_model_thinking_under_the_callers_instructions(reasoner, caller):
+    def ask(client, **reasoning):
+        return respond(client, instructions="Be brief.", input="Q", reasoning=reasoning, max_output_tokens=20)
+
+    plain, high, summed_up = ask(reasoner), ask(reasoner, effort="high"), ask(reasoner, summary="auto")
+
+    assert plain.usage.input_tokens < high.usage.input_tokens == summed_up.usage.input_tokens
+    assert (high.reasoning.effort, high.output[0].summary) == ("high", [])
+    assert [part.text for part in summed_up.output[0].summary] == [scripted.THOUGHT]
+    assert ask(caller, effort="high").reasoning.effort == "none"
+
+
 def test_parse_and_stream(client):
     parsed = client.responses.parse(**GREEDY, input="Q", text_format=Weather).output_parsed
     with client.responses.stream(**GREEDY, input="Q", text_format=Weather) as stream:
@@ -139,17 +249,22 @@ def test_thinking_is_an_item_of_its_own(reasoner):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "send the whole conversation"),
         ({"conversation": "conv_1"}, "conversation", "send the whole conversation"),
         ({"background": True}, "background", "not supported"),
-        ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1].type", "function that your code runs: 'web_search'"),
+        ({"tools": [TOOL, {"type": "local_shell"}]}, "tools[1].type", "function that your code runs: 'local_shell'"),
+        ({"tools": [HOSTED, stock(TOOL, TOOL | {"name": "a b"})]}, "tools[1].tools[1].name", "pattern"),
+        ({"tools": [HOSTED, TOOL, TOOL]}, "tools[2].name", "two tools"),
+        ({"tools": [CUSTOM | {"format": {"type": "yacc"}}]}, "tools[0].format.type", "grammar"),
+        ({"tools": [HOSTED], "tool_choice": "required"}, "tool_choice", "at least one function"),
         ({"tools": [TOOL | {"strict": True, "parameters": {"not": {"a": 1}}}]}, "tools[0].parameters", "not"),
-        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "must be"),
-        ({"input": [{"id": "msg_1"}]}, "input[0]", "send the item itself"),
+        ({"tools": [HOSTED], "tool_choice": HOSTED}, "tool_choice", "hosted tool cannot run here"),
+        ({"input": [{"type": "compaction", "encrypted_content": "gAAA"}]}, "input[0].encrypted_content", "wrote it"),
+        ({"input": [{"id": "msg_1"}]}, "input[0]", "`store: false`"),
         ({"input": [{"type": "computer_call"}]}, "input[0].type", "computer_call"),
         ({"input": [CALL | {"name": None}]}, "input[0].name", "string"),
         ({"input": []}, "input", "at least 1"),
         ({"input": "word " * 9000}, "input", "maximum context length"),
         ({"max_output_tokens": 10**6}, "max_output_tokens", "maximum context length"),
         ({"text": {"format": {"type": "json_schema", "schema": {"uniqueItems": True}}}}, "text.format", "uniqueItems"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort", "not supported"),
+        ({"reasoning": {"effort": "huge"}}, "reasoning.effort", "'high'"),
         (
             {"instructions": "S", "input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]},
             "input[0].content[0]",

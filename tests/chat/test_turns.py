@@ -57,6 +57,7 @@ def test_every_order_becomes_one_that_mistrals_own_validator_takes(conversation)
 
 
 CALLED = '[TOOL_CALLS][{"name": "f", "arguments": %s, "id": "abc123XYZ"}]</s>[TOOL_RESULTS]abc123XYZ[TOOL_CONTENT]'
+FIRST, LATER = "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT]", "<system>\nT\n</system>"
 
 
 def called(arguments):
@@ -70,6 +71,12 @@ def called(arguments):
         (
             [user("U"), assistant("A"), system("S"), user("V")],
             "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A</s>[INST]V[/INST]",
+        ),
+        ([system("S"), user("U"), system("T")], f"{FIRST}[INST]U\n\n{LATER}[/INST]"),
+        ([system("S"), user("U"), assistant("A"), system("T")], f"{FIRST}[INST]U[/INST]A</s>[INST]{LATER}[/INST]"),
+        (
+            [system("S"), user("U"), called("{}"), result("abc123XYZ", "R"), system("T")],
+            f"{FIRST}[INST]U[/INST]{CALLED % '{}'}R\n\n{LATER}[/TOOL_RESULTS]",
         ),
         ([system(" \n"), user("U")], "[INST]U[/INST]"),
         ([system("S")], "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST][/INST]"),
@@ -88,6 +95,20 @@ def called(arguments):
 )
 def test_what_mistral_would_refuse_is_moved_to_a_sensible_place(codecs, messages, expected):
     assert shown(codecs["miniature"], encode(codecs["miniature"], *messages).token_ids) == "<s>" + expected
+
+
+@given(data=st.data())
+@pytest.mark.parametrize("model", ["miniature", "transplant", "demo", "sentencepiece"])
+def test_a_later_system_message_leaves_the_prompt_before_it_as_it_was(codecs, model, data):
+    def prompt(*messages):
+        return shown(codecs[model], encode(codecs[model], system("S"), user("U"), *messages).token_ids)
+
+    steps = [[user("V")], [assistant("A")], [system("T")], [called("{}"), result("abc123XYZ", "R")]]
+    before, after = (sum(data.draw(st.lists(st.sampled_from(steps), max_size=4)), []) for _ in "ab")  # noqa: RUF017
+    before += data.draw(st.sampled_from([[user("Mark")], [assistant("Mark")], [called("{}"), result("", "Mark")]]))
+
+    start, mark, _ = prompt(*before).partition("Mark")
+    assert prompt(*before, system("New"), *after).startswith(start + mark)
 
 
 @pytest.mark.parametrize("ids", [("call_7Qw3rT9yU1iO5pA2", "toolu_01"), ("", ""), ("abc123XYZ", "abc123XYZ")])

@@ -59,7 +59,7 @@ def test_nulls_and_unknown_keys_change_nothing(nulls, unknown):
         ("prompt_logprobs", False, 0),
         ("prompt_logprobs", None, True),
         ("chat_template_kwargs", {"enable_thinking": True}, {"persona": "pirate"}),
-        ("reasoning_effort", "", "high"),
+        ("reasoning_effort", "", "huge"),
         ("add_generation_prompt", True, False),
         ("n_predict", -1, 5),
         ("modalities", ["text"], ["text", "audio"]),

@@ -26,12 +26,15 @@ def run_client(model, folder, program, *arguments, context=640, **variables):
     """Returns what it printed. `{url}` in an argument stands for the server's."""
     if "CLIENTS_BIN" not in os.environ:
         pytest.skip("`make test-slow` builds the clients' environment")
+    return run_beside_server(model, folder, [Path(os.environ["CLIENTS_BIN"]) / program, *arguments], context, variables)
+
+
+def run_beside_server(model, folder, command, context, variables):
     server = [sys.executable, "-m", "tests.http.beside_server", model]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     environment |= QUIET | variables | {"PYTHONPATH": str(Path(__file__).parents[2]), "HOME": str(folder)}
     environment["MISTRAL_SERVE_KV_CACHE_TOKENS"] = str(context)
-    command = [*server, Path(os.environ["CLIENTS_BIN"]) / program, *arguments]
-    result = namespace.run(command, timeout=1800, cwd=folder, env=environment)
+    result = namespace.run([*server, *command], timeout=1800, cwd=folder, env=environment)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
     return result.stdout

@@ -1,0 +1,51 @@
+"""For formats that are rewritten as a chat request, so that all answer alike."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from mistral_serve.errors import FieldPath, InvalidRequest
+
+Item = dict[str, Any]
+
+
+@dataclass
+class Rewriting:
+    """The chat request's messages and tools, and where the caller wrote each thing in it."""
+
+    origins: dict[FieldPath, FieldPath]
+    messages: list[Item] = field(default_factory=list)
+    tools: list[Item] = field(default_factory=list)
+
+    def add_message(self, message: Item, origin: FieldPath, within: dict[FieldPath, FieldPath] | None = None) -> None:
+        """`within` has the origins of those of its fields that are not under the same name at `origin`."""
+        place = ("messages", len(self.messages))
+        self.messages.append(message)
+        self.origins |= {place: origin} | {(*place, *path): sent for path, sent in (within or {}).items()}
+
+    def add_tool(self, tool: Item, origin: FieldPath, schema_name: str = "parameters") -> None:
+        place = ("tools", len(self.tools))
+        self.tools.append(tool)
+        self.origins |= {place: origin, (*place, "parameters"): (*origin, schema_name)}
+
+    def renamed(self, error: InvalidRequest) -> InvalidRequest:
+        """An error about the chat request, under the name of what the caller sent."""
+        path = tuple(step for step in error.path if step != "function")
+        for length in range(len(path), 0, -1):
+            if origin := self.origins.get(path[:length]):
+                return error.at(*origin, *path[length:])
+        return error.at(*path)
+
+
+def objects_at(value: Any, *path: str | int) -> list[tuple[Item, FieldPath]]:
+    """The objects of a list that the caller sent, each with its path."""
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        raise InvalidRequest(path, "must be a list of objects")
+    return [(each, (*path, index)) for index, each in enumerate(value)]
+
+
+def arguments_so_far(text: str) -> Any:
+    """For a format that gives a call's arguments as an object. The token limit may have cut them off."""
+    arguments = from_json(text or "{}", allow_partial=True)
+    return from_json(to_json(arguments, inf_nan_mode="strings"))  # 1e999 is JSON, and what it parses to is not
