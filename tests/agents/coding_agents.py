@@ -53,6 +53,7 @@ def claude_code(url):
         usages = [event["message"]["usage"] for event in events if event["type"] == "assistant"]
         print(*(f"cached {each['cache_read_input_tokens']}, computed {each['input_tokens']};" for each in usages))
         assert (result["content"], events[-1]["result"]) == (NOTE, ANSWER)
+    # The request after the tool's result. Before it, the question moved the list of tools, as Mistral's format has it.
     assert usages[-1]["cache_read_input_tokens"] > 9 * usages[-1]["input_tokens"]
 
 

@@ -6,7 +6,7 @@ from typing import Literal, Union
 
 import openai
 import pytest
-from openai.types.responses import CompactedResponse, Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from mistral_serve.model.runner import Runner
@@ -186,6 +186,7 @@ def test_a_response_and_its_events_fit_the_open_responses_specification(caller, 
         events = [event.validate_json(data) for data in re.findall(r"data: (\{.*)", text)]
         response = events[-1].response if stream else spec.ResponseResource.model_validate_json(text)
         assert (response.completed_at is not None) == (response.status == "completed")
+    spec.CompactResource.model_validate_json(caller.responses.with_raw_response.compact(model="any", input="Q").text)
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's types have no user's message in an output
@@ -199,7 +200,6 @@ def test_a_compacted_history_keeps_the_callers_words_and_gives_the_model_its_sum
     )
     response = reasoner.responses.create(model="any", input=compacted.output)
 
-    assert isinstance(compacted, CompactedResponse)
     assert (compacted.object, compacted.output[-1].type) == ("response.compaction", "compaction")
     assert [item.content[0].text for item in compacted.output[:-1]] == ["Be brief.", "Weather?"]
     assert response.usage.input_tokens == len(reasoner_llm.chat([*said, summed_up]).prompt_token_ids)

@@ -87,14 +87,14 @@ class History:
                 raise InvalidRequest(path, cause, "unsupported_value")
 
     def _file(self, block: Item, path: FieldPath) -> Iterator[Placed]:
-        title = block.get("title")
+        kind, title = "image" if block["type"] == "image" else "file", block.get("title")
         if block.get("context"):
             yield _text(f"About the document that follows: {block['context']}", path)
         match block.get("source"):
             case {"type": "base64", "data": str(data)}:
-                yield {"type": "file", "file_data": data, "filename": title}, path
+                yield {"type": kind, "file_data": data, "filename": title}, path
             case {"type": "url", "url": str(url)}:
-                yield {"type": "file", "file_url": url, "filename": title}, path
+                yield {"type": kind, "file_url": url, "filename": title}, path
             case {"type": "text", "data": content} | {"type": "content", "content": content}:
                 yield _text(f"Document: {title}" if title else "Document:", path)
                 yield from self._content(content, (*path, "source", "content"))

@@ -19,7 +19,7 @@ from mistral_serve.protocols.unsupported import (
     unsupported,
     without,
 )
-from mistral_serve.schemas import ChatRequest, Count, Lenient, Options, Text, check_parts, explained, validate
+from mistral_serve.schemas import Count, Lenient, Options, Text, check_parts, explained, validate
 from mistral_serve.settings import Settings
 
 _UNSUPPORTED = {
@@ -102,7 +102,7 @@ class Reading:
             chat = Chat(chat_body, settings).chat
         # Not marked as given, it shrinks to fit the context. Claude Code asks for up to 128,000, whatever its prompt.
         fields: dict[str, Any] = dict(chat) | {"max_tokens": given.max_tokens}
-        self.chat: ChatRequest = chat.model_construct(chat.model_fields_set, **fields)
+        self.chat = type(chat).model_construct(chat.model_fields_set, **fields)
 
     def _add_turns(self) -> History:
         history, turns = History(self.rewriting), self.given.messages
