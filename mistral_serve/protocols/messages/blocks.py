@@ -13,6 +13,7 @@ Placed = tuple[Item, FieldPath]  # with where the caller wrote it
 # Claude Code starts with this line, which is for Anthropic's accounts. It changes with every request, and so would
 # the start of the prompt, by which the prefix cache finds the rest.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_KINDS = "text, image, document, search_result, thinking, an assistant's tool_use or a user's tool_result"
 
 
 class History:
@@ -34,9 +35,8 @@ class History:
         blocks = _blocks(content, (*path, "content"))
         for block, place in blocks:
             if block.get("type") == "tool_use" and role == "assistant":
-                calls.append(
-                    ({"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")}, place)
-                )
+                call = {"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")}
+                calls.append((call, place))
             elif block.get("type") == "tool_result" and role == "user":
                 failed = [_text("Error:", place)] if block.get("is_error") else []
                 result = [*failed, *self._content(block.get("content") or [], (*place, "content"))]
@@ -69,22 +69,21 @@ class History:
             case {"type": "search_result", "title": str(title), "source": str(source)}:
                 yield _text(f"Search result: {title} ({source})", path)
                 yield from self._content(block.get("content"), (*path, "content"))
-            case {"type": "tool_reference", "tool_name": str(name)} | {
-                "type": "tool_addition",
-                "tool": {"type": "tool_reference", "name": str(name)},
-            }:
-                self.tool_changes[name] = True
-                yield _text(f"{name} is now among your tools.", path)
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                yield self._load(name, path)
+            case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+                yield self._load(name, path)
             case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self.tool_changes[name] = False
             case {"type": "text"}:
                 raise InvalidRequest((*path, "text"), "is required, as a string")
             case _:
-                kinds = (
-                    "text, image, document, search_result, thinking, an assistant's tool_use or a user's tool_result"
-                )
-                cause = f"it must be a whole block of {kinds}, and its type is: {block.get('type')!r:.40}"
+                cause = f"it must be a whole block of {_KINDS}, and its type is: {block.get('type')!r:.40}"
                 raise InvalidRequest(path, cause, "unsupported_value")
+
+    def _load(self, tool_name: str, path: FieldPath) -> Placed:
+        self.tool_changes[tool_name] = True
+        return _text(f"{tool_name} is now among your tools.", path)
 
     def _file(self, block: Item, path: FieldPath) -> Iterator[Placed]:
         kind, title = "image" if block["type"] == "image" else "file", block.get("title")
