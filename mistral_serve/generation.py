@@ -86,6 +86,7 @@ class Generation:
             reasoning_tokens=sum(delta.thinking for delta in deltas),
             confidence=deltas[-1].confidence,
             echo=deltas[0].echo,
+            stop_string=deltas[-1].stop_string,
         )
 
     async def result_async(self) -> Reply:
@@ -148,6 +149,9 @@ class Generation:
             finish_reason=reason,
             reasoning=piece.reasoning,
             thinking=piece.thinking,
+            stop_string=self._reader.stop_string,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
             confidence=field_confidence(self._choices) if reason == "stop" and self._choices else None,
             echo=self._echo() if self._sequence.sampling.echo and not self._deltas else (),
         )

@@ -7,9 +7,8 @@ from mistral_serve.chat.grammar.outline import instruction
 from mistral_serve.chat.thinking import BEGIN_TAG, Thinking
 from mistral_serve.chat.turns import Thought, Turn, TurnPart, pictures_in, to_turns, with_system_note
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.schemas import ChatRequest, Message, Part
+from mistral_serve.schemas import ChatRequest, Message, Part, ThinkingRequest
 from mistral_serve.schemas.json_text import parse_json, write_json
-from mistral_serve.schemas.thinking import ThinkingRequest
 
 _VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Give thorough, detailed answers."}
 

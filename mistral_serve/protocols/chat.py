@@ -19,9 +19,19 @@ from mistral_serve.protocols.unsupported import (
     refuse_unsupported,
     without,
 )
-from mistral_serve.schemas import ChatRequest, Count, Delta, FinishReason, Integer, Lenient, Logprob, Reply, sent_as
+from mistral_serve.schemas import (
+    ChatRequest,
+    Count,
+    Delta,
+    FinishReason,
+    Integer,
+    Lenient,
+    Logprob,
+    Reply,
+    ThinkingRequest,
+    sent_as,
+)
 from mistral_serve.schemas.reply import Confidence, ToolCallDelta
-from mistral_serve.schemas.thinking import ThinkingRequest
 
 # OpenAI's and Mistral's names for fields of ChatRequest. Where a request has both names, theirs wins.
 ALIASES = {"max_tokens": "max_completion_tokens", "seed": "random_seed"}

@@ -41,6 +41,9 @@ class Delta:
     logprob: Logprob | None = None
     finish_reason: FinishReason | None = None
     reasoning: str = ""
+    stop_string: str = ""  # on the last, if one ended the reply
+    prompt_tokens: int = 0  # for a format whose stream states these two at its start
+    cached_tokens: int = 0
     thinking: bool = False  # the token belongs to the thinking, or marks an end of it
     confidence: Confidence | None = None  # on the last delta
     echo: Sequence[Logprob] = ()  # on the first; see `Reply`
@@ -57,5 +60,6 @@ class Reply:
     logprobs: list[Logprob] | None
     reasoning: str = ""
     reasoning_tokens: int = 0  # of `token_ids`
+    stop_string: str = ""  # the one that ended the reply, if any did
     confidence: Confidence | None = None
     echo: Sequence[Logprob] = ()  # a TextRequest's prompt. A token that was not scored, like the first, has NaN

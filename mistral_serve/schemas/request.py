@@ -116,6 +116,10 @@ class ChatRequest(Options):
         return "required" if choice == "any" else choice
 
 
+class ThinkingRequest(ChatRequest):
+    """It asks for thinking, where others only allow it. So the model's prompt for that stays beside the caller's."""
+
+
 class TextRequest(ChatRequest):
     """A prompt that is continued as it stands, with no chat format around it."""
 

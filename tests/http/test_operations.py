@@ -20,7 +20,8 @@ from tests.support.sharing import variant
 KEY = "sésame-0123"
 LOCKED = (
     CHAT, "/v1/responses", "/v1/completions", "/tokenize", "/v1/models", "/v1/models/{name}", "/invocations",
-    "/v2/models/{name}/infer", "/v2/models/{name}/versions/1/infer",
+    "/v2/models/{name}/infer", "/v2/models/{name}/versions/1/infer", "/v1/responses/compact", "/v1/messages",
+    "/v1/messages/count_tokens",
 )  # fmt: skip
 
 
