@@ -12,7 +12,7 @@ from mistral_serve.entrypoints.http import costs
 from mistral_serve.protocols.chat import ChatCompletionRequest
 from mistral_serve.protocols.flat_fields import FlatFields
 from mistral_serve.protocols.formats import FORMATS
-from mistral_serve.protocols.responses import ResponsesRequest
+from mistral_serve.protocols.responses.request import ResponsesRequest
 from mistral_serve.protocols.tables import Table
 from tests.http.helpers import CHAT, HELLO, INVOCATIONS, SHORT, events, refusal, schema_format, served
 from tests.support.sharing import variant
