@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("how to read FILE", "As in `batch`.")
     for name in READING:
-        group.add_argument(f"--{name}", **{"action": "store_true"} if name == "recursive" else {})
+        group.add_argument(f"--{name}", action="store_true" if name == "recursive" else "store")
     add_settings(parser, WEIGHTS)
 
 
