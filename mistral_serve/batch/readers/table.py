@@ -12,7 +12,7 @@ from mistral_serve.schemas import Part
 from mistral_serve.settings import Settings
 
 if TYPE_CHECKING:
-    from mistral_serve.batch.readers.workbook import Cell
+    from mistral_serve.documents.workbook import Cell
 
 
 @dataclass(frozen=True)

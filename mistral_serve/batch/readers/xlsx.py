@@ -11,8 +11,8 @@ from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.cells import fold
 from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header, require_one_table
 from mistral_serve.batch.readers.table import Row, Table
-from mistral_serve.batch.readers.workbook import Cell, Sheet, Workbook
 from mistral_serve.documents.limits import Refused
+from mistral_serve.documents.workbook import Cell, Sheet, Workbook
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 

@@ -4,7 +4,7 @@ import datetime
 
 import pytest
 
-from mistral_serve.batch.readers.number_formats import date_parts, shown
+from mistral_serve.documents.number_formats import date_parts, shown
 
 ACCOUNTING = r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'
 PHONE = r"[<=9999999]###\-####;\(###\)\ ###\-####"
