@@ -1,7 +1,7 @@
 """Which answers of `reading` 1 were made from something else than what the same bytes give the model today.
 
-That reading gave pdfium's own text of a page, put white behind whatever is clear, stretched only a standard fax, and
-took a deep TIFF for 16 bits with zero as black.
+That reading gave pdfium's own text of a page, drew no form field that the document does not list, put white behind
+whatever is clear, stretched only a standard fax, and took a deep TIFF for 16 bits with zero as black.
 """
 
 import io
@@ -79,8 +79,8 @@ async def _with_other_text(pdf: Pdf) -> set[int]:
     return {number for number, page in pages if _lines(page.text) != _lines(await pdf.stored_text(number))}
 
 
-def _lines(text: str) -> list[str]:
-    return [line.strip() for line in text.strip().splitlines()]
+def _lines(text: str | None) -> list[str] | None:
+    return None if text is None else [line.strip() for line in text.strip().splitlines()]
 
 
 def _has_other_shape_or_shades(frame: Any) -> bool:

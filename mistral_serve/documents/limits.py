@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from mistral_serve.documents.refusal import Refused
 from mistral_serve.errors import InvalidRequest, Where
 from mistral_serve.settings import Settings
-
-
-class Refused(Exception):
-    """Why a file cannot be had or read. Only the caller knows which field held it."""
 
 
 @contextmanager

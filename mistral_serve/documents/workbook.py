@@ -21,8 +21,8 @@ from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
-from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.number_formats import date_parts, shown
+from mistral_serve.documents.refusal import Refused
 
 _MAIN = f"{{{SHEET_MAIN_NS}}}"
 _STRICT = "{http://purl.oclc.org/ooxml/spreadsheetml/main}"

@@ -1,1 +1,1 @@
-"""A PDF's page as a reader sees it. These modules run in the process of `pdf_worker`, and in no other."""
+"""A PDF's page as a reader sees it. These modules run in worker processes, and in no other."""

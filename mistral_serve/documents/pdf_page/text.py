@@ -18,7 +18,7 @@ from mistral_serve.documents.pdf_page.visibility import seen_glyphs
 
 
 def page_text(page: Any, index: int) -> str:
-    """It changes the page, whose document is then good for nothing else."""
+    """It changes the page's rotation and its annotations, in the document too."""
     page.set_rotation(0)  # each direction of writing is turned upright later
     with form_fields(page) as fields:
         glyphs = seen_glyphs(page, fields, list(texts_and_pictures(top_level(page))))

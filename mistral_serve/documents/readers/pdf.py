@@ -3,28 +3,19 @@
 import math
 import re
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 
-from mistral_serve.documents.document import Page, Pixels, Reader, Size
+from mistral_serve.documents.document import Page, Pixels, Size
 from mistral_serve.documents.limits import Refused
-from mistral_serve.documents.pdf_process import TooSlow, run_job
+from mistral_serve.documents.readers.lanes import BRIEF, SLOW, InLanes
 from mistral_serve.documents.readers.picture import Picture
 from mistral_serve.documents.readers.tiff import Tiff
 from mistral_serve.runtime.workers import TEXT_WORKERS, Workers
 
-T = TypeVar("T")
-
-# A job that outlasts its lane starts again in the next, where only its like wait.
-BRIEF_CPU_SECONDS = 0.5  # an ordinary page takes a fifth of this
-QUICK_SECONDS = 2.0
-
-_BRIEF, _QUICK, _SLOW = range(3)
-_READERS = Workers("pdf-readers", {_BRIEF: 2, _QUICK: 1, math.inf: 1})
 _PAINTER = Workers("pdf-painter", {math.inf: 1})  # for the page that is about to run, which waits behind no check
 
 # Viewers take a PDF with up to 1,024 bytes before it, such as a server's noise or a Mac's header.
@@ -36,9 +27,8 @@ _UNFINISHED = re.compile(rb"\A\s*\d+(\s+\d+)?(\s+ob?)?\s*\Z|\d\s+obj\b|endstream
 
 
 @dataclass(eq=False)
-class Pdf(Reader):
+class Pdf(InLanes):
     _slow_pages: dict[int, bytes] = field(default_factory=dict)  # their pixels, compressed
-    _first_lane: int = _BRIEF  # a file that was slow once stays out of the others' way
 
     @staticmethod
     def recognizes(data: bytes) -> bool:
@@ -49,7 +39,7 @@ class Pdf(Reader):
         if "count" not in self.notes:
             if await TEXT_WORKERS.run(len(self.data), _is_cut_off, self.data):
                 raise Refused("the PDF is cut off, so pages or later changes may be missing; get the whole file")
-            self.notes["count"] = await self._read("count")
+            self.notes["count"], _ = await self._answer("open the PDF", "pdf_tasks:count")
         return self.notes["count"]
 
     async def pages(self, numbers: list[int]) -> list[Page]:
@@ -63,7 +53,7 @@ class Pdf(Reader):
             pages.append(Page(text, pixels))
         return pages
 
-    async def stored_text(self, number: int) -> str:
+    async def stored_text(self, number: int) -> str | None:
         """As pdfium gives it, seen or not. A batch job tells by it whether an old answer had the same text."""
         return await self._read("stored_text", number)
 
@@ -71,11 +61,11 @@ class Pdf(Reader):
         """Draw the page once. Only a slow one is kept, since drawing it again would hold up everyone's pictures."""
 
         def draw(lane: int) -> tuple[int, bytes]:
-            pixels = self._run(lane, "draw", number, *size)[1]
-            return lane, b"" if lane == _BRIEF else zlib.compress(pixels, 1)
+            pixels = self._draw(lane, number, size)
+            return lane, b"" if lane == BRIEF else zlib.compress(pixels, 1)
 
         lane, packed = await self._in_a_lane(draw)
-        if lane == _SLOW or (packed and self.limits.has_room(len(packed))):
+        if lane == SLOW or (packed and self.limits.has_room(len(packed))):
             self.limits.add_bytes(len(packed))
             self._slow_pages[number] = packed
 
@@ -83,30 +73,14 @@ class Pdf(Reader):
         if packed := self._slow_pages.get(number):
             pixels = zlib.decompress(packed)
         else:
-            _, pixels = _PAINTER.submit(0, self._run, _SLOW, "draw", number, *size).result()
+            pixels = _PAINTER.submit(0, self._draw, SLOW, number, size).result()
         return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
 
-    async def _read(self, task: str, *arguments: Any) -> Any:
-        return await self._in_a_lane(lambda lane: self._run(lane, task, *arguments)[0])
+    def _draw(self, lane: int, number: int, size: Size) -> bytes:
+        return self._run(lane, f"draw page {number} of the PDF", "pdf_tasks:draw", number, *size)[1]
 
-    async def _in_a_lane(self, job: Callable[[int], T]) -> T:
-        for lane in range(self._first_lane, _SLOW):
-            try:
-                return await _READERS.run(lane, job, lane)
-            except TooSlow:
-                self._first_lane = _QUICK
-        return await _READERS.run(_SLOW, job, _SLOW)
-
-    def _run(self, lane: int, task: str, *arguments: Any) -> tuple[Any, bytes]:
-        seconds = self.limits.settings.document_seconds
-        if lane != _SLOW:
-            cpu_seconds = BRIEF_CPU_SECONDS if lane == _BRIEF else math.inf
-            return run_job(task, self.data, arguments, min(QUICK_SECONDS, seconds), cpu_seconds)
-        try:
-            return run_job(task, self.data, arguments, seconds)
-        except TooSlow:
-            doing = "open" if task == "count" else f"draw page {arguments[0]} of"
-            raise Refused(f"it takes more than {seconds:g} s to {doing} the PDF (document_seconds)") from None
+    async def _read(self, task: str, number: int, *arguments: Any) -> Any:
+        return (await self._answer(f"draw page {number} of the PDF", f"pdf_tasks:{task}", number, *arguments))[0]
 
 
 def _is_cut_off(data: bytes) -> bool:

@@ -1,6 +1,6 @@
-"""Gives pdfium its jobs. It is not thread-safe, and a hostile file can crash it, stall it or fill the memory.
+"""Gives `worker` its jobs. A file can crash a parser, stall it or fill the memory, and pdfium is not thread-safe.
 
-So each thread has a process of its own, which starts at its first PDF and ends with the thread. multiprocessing would
+So each thread has a process of its own, which starts at its first file and ends with the thread. multiprocessing would
 not do: a fork copies the engine's locks, and a spawn runs the caller's script again.
 """
 
@@ -20,9 +20,9 @@ from typing import Any
 from mistral_serve.documents.limits import Refused
 from mistral_serve.errors import EngineError
 
-MEMORY = 2 << 30  # for one process. A picture at the default limit on pixels takes a quarter of it.
+MEMORY = 2 << 30  # for one process. A picture at the default limit on payload takes a quarter of it.
 
-_PROGRAM = Path(__file__).with_name("pdf_worker.py")
+_PROGRAM = Path(__file__).with_name("worker.py")
 # The path is set before any import, since `-c` starts it with the working folder, which may hold strangers' files.
 _START = """
 import sys
@@ -40,7 +40,6 @@ class TooSlow(Exception):
 def run_job(
     task: str, data: bytes, arguments: Sequence[Any], seconds: float, cpu_seconds: float = math.inf
 ) -> tuple[Any, bytes]:
-    """The result and the pixels of one of `pdf_worker`'s tasks."""
     if getattr(_own, "worker", None) is None or not _own.worker.alive():
         _own.worker = _Worker()
     try:
@@ -80,18 +79,18 @@ class _Worker:
         answer = json.loads(line)  # not a pickle, by which a process that a file has taken over could run code here
         if "refusal" in answer:
             raise Refused(answer["refusal"])
-        pixels = answers.read(answer["bytes"])
-        if len(pixels) < answer["bytes"]:
+        payload = answers.read(answer["bytes"])
+        if len(payload) < answer["bytes"]:
             raise self._cause_of_death()
-        return answer["result"], pixels
+        return answer["result"], payload
 
     def _cause_of_death(self) -> Exception:
         status = self._process.wait()
         if -status in (signal.SIGALRM, signal.SIGPROF):
             return TooSlow()
         if status == 1:  # Python's, for an exception
-            return EngineError("the program that reads PDFs failed; its error is in the log")
-        return Refused(f"the PDF is damaged, or needs more than {MEMORY >> 20:,} MiB of memory to read")
+            return EngineError("the program that reads files failed; its error is in the log")
+        return Refused(f"the file is damaged, or needs more than {MEMORY >> 20:,} MiB of memory to read")
 
 
 def _end(process: Any, parent: int) -> None:

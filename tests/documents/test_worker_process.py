@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from mistral_serve.documents import pdf_process
+from mistral_serve.documents import worker_process
 from mistral_serve.documents.limits import Refused
-from mistral_serve.documents.readers import pdf as pdf_reader
+from mistral_serve.documents.readers import lanes
 from testbed.documents import filled, greedy_pdf, pdf, slow_pdf, text_pdf
 from tests.documents.reading import checked_pages, middle, read, refusal
 
@@ -24,24 +24,24 @@ def workers(parent=None):
     found = []
     for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.Error):
-            if "pdf_worker" in " ".join(child.cmdline()):
+            if "documents/worker.py" in " ".join(child.cmdline()):
                 found.append(child)
     return found
 
 
 def test_a_page_that_takes_too_long_is_refused_and_the_next_file_is_read(monkeypatch):
-    monkeypatch.setattr(pdf_reader, "QUICK_SECONDS", 0.1)
+    monkeypatch.setattr(lanes, "QUICK_SECONDS", 0.1)
     cause = refusal(ENDLESS, document_seconds=2)
     assert cause == "it takes more than 2 s to draw page 1 of the PDF (document_seconds)"
     assert middle(read(RED_PAGE)[0]) == (255, 0, 0)
 
 
 def test_a_file_that_fills_the_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(pdf_process, "MEMORY", 200 << 20)
+    monkeypatch.setattr(worker_process, "MEMORY", 200 << 20)
     with ThreadPoolExecutor(1) as thread:  # a new one, whose process gets that limit
         with pytest.raises(Refused, match="more than 200 MiB"):
-            thread.submit(pdf_process.run_job, "describe", greedy_pdf(), [1, 9999], 120).result()
-        assert thread.submit(pdf_process.run_job, "count", RED_PAGE, [], 120).result() == (1, b"")
+            thread.submit(worker_process.run_job, "pdf_tasks:describe", greedy_pdf(), [1, 9999], 120).result()
+        assert thread.submit(worker_process.run_job, "pdf_tasks:count", RED_PAGE, [], 120).result() == (1, b"")
 
 
 def test_others_are_read_while_endless_files_hold_the_slow_lane_and_a_crash_ends_only_those():
@@ -64,10 +64,10 @@ def test_others_are_read_while_endless_files_hold_the_slow_lane_and_a_crash_ends
 def test_a_slow_page_is_drawn_only_once_and_counts_against_the_requests_bytes(monkeypatch):
     data = slow_pdf(1)
     expected = read(data)[0].pixels.decode()
-    monkeypatch.setattr(pdf_reader, "QUICK_SECONDS", 0.02)
+    monkeypatch.setattr(lanes, "QUICK_SECONDS", 0.02)
     assert "max_total_image_bytes" in refusal(data, max_total_image_bytes=len(data) + 100)
     (page,) = read(data)
-    monkeypatch.delattr(pdf_reader, "run_job")
+    monkeypatch.delattr(lanes, "run_job")
     assert page.pixels.decode() == expected
 
 
@@ -76,13 +76,13 @@ def test_a_fairly_slow_file_leaves_the_first_lane_and_is_kept_only_if_there_is_r
 
     def run_job(task, data, arguments, seconds, cpu_seconds=math.inf):
         limits.append((task, cpu_seconds))
-        return pdf_process.run_job(task, data, arguments, 120, cpu_seconds if task == "draw" else math.inf)
+        return worker_process.run_job(task, data, arguments, 120, cpu_seconds if task == "pdf_tasks:draw" else math.inf)
 
-    monkeypatch.setattr(pdf_reader, "run_job", run_job)
-    monkeypatch.setattr(pdf_reader, "BRIEF_CPU_SECONDS", 0.001)
+    monkeypatch.setattr(lanes, "run_job", run_job)
+    monkeypatch.setattr(lanes, "BRIEF_CPU_SECONDS", 0.001)
     kept = read(data)
     pictures = [page.pixels.decode() for page in kept]
-    assert [limit for task, limit in limits if task == "draw"] == [0.001, math.inf, math.inf, math.inf]
+    assert [limit for task, limit in limits if task == "pdf_tasks:draw"] == [0.001, math.inf, math.inf, math.inf]
     assert [page.pixels.decode() for page in read(data, max_total_image_bytes=len(data) + 100)] == pictures
 
 
@@ -102,7 +102,7 @@ def test_no_file_of_the_working_folder_is_run(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])  # as under the `mistral-serve` command
 
     with ThreadPoolExecutor(1) as thread:  # a new one, whose process starts there
-        assert thread.submit(pdf_process.run_job, "count", RED_PAGE, [], 120).result() == (1, b"")
+        assert thread.submit(worker_process.run_job, "pdf_tasks:count", RED_PAGE, [], 120).result() == (1, b"")
 
 
 SCRIPT = """
