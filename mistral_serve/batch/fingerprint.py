@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from mistral_serve.batch.confinement import require_fit_for_a_table
 from mistral_serve.batch.prompts import Question
 from mistral_serve.checkpoint.hub import PINNED_REVISIONS
 from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint, folder_fingerprint
@@ -51,23 +52,28 @@ class RowKeys:
         if question.body is not None:
             job += json.dumps(sorted(item for item in question.body.items() if item[0] not in _LABELS))
         for message in question.messages:
-            content = {"content": [self._part(part, digests) for part in message.content]} if message.content else {}
+            parts = [self._part(part, digests, question.from_cells) for part in message.content]
+            content = {"content": parts} if parts else {}
             messages.append(message.model_dump(exclude_defaults=True) | content)
         return _digest([job, messages]), replace(question, digests=digests)
 
-    def _part(self, part: Part, digests: dict[str, bytes]) -> dict[str, Any]:
+    def _part(self, part: Part, digests: dict[str, bytes], from_cells: bool) -> dict[str, Any]:
         if part.type != "file":
             return part.model_dump(exclude_defaults=True)
         page = {"page": part.page} if part.page else {}
-        url, digest = self._file(part.source, bool(page))
+        url, digest = self._file(part.source, bool(page), from_cells)
         if digest:
             digests[part.url] = digest
-        return {"type": "image", "url": url, **page}
+        return {"type": "image", "url": url, **page, **({"name": part.name} if part.name else {})}
 
-    def _stand_in(self, source: str | bytes, for_one_page: bool) -> tuple[str, bytes | None]:
+    def _stand_in(self, source: str | bytes, for_one_page: bool, from_cells: bool) -> tuple[str, bytes | None]:
         """A local file stands in a key with its bytes, so a picture that was replaced is noticed."""
         given, source = source, read_if_local(source, self._settings, self._folder, pipes=False)
-        digest = hashlib.sha256(source).digest() if isinstance(given, str) and isinstance(source, bytes) else None
+        digest = None
+        if isinstance(given, str) and isinstance(source, bytes):
+            digest = hashlib.sha256(source).digest()
+            if from_cells:
+                require_fit_for_a_table(given, source, self._folder)
         url = source if isinstance(source, str) else data_url(source)
         if for_one_page:
             return hashlib.sha256(url.encode()).hexdigest(), digest

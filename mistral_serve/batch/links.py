@@ -5,6 +5,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import httpx2
 
@@ -34,17 +35,17 @@ async def with_downloads(request: ChatRequest, settings: Settings) -> tuple[Chat
     limits, files, versions = Limits(settings), dict[str, bytes](), dict[str, Version]()
     fields = {part.url: field for field, part in file_parts(request).items() if _HOST.match(part.url)}
 
-    async def read(response: httpx2.Response, host: str, limits: Limits) -> tuple[bytes, Version]:
-        return await read_body(response, host, limits), await _version(response)
+    async def read(url: str, response: httpx2.Response, host: str, limits: Limits) -> tuple[bytes, Version]:
+        return await read_body(url, response, host, limits), await _version(response)
 
     async def download(url: str) -> None:
         with blaming(fields[url]):
-            files[url], version = await visit(url, limits, read)
+            files[url], version = await visit(url, limits, partial(read, url))
         if version:
             versions[_name(url)] = version
 
     def filled(part: Part) -> Part:
-        return Part.file(files[part.url], part.name, part.page) if part.url in files else part
+        return part.model_copy(update={"url": "", "data": files[part.url]}) if part.url in files else part
 
     await for_each(download, fields, min(len(fields), AT_ONCE))
     messages = [each.model_copy(update={"content": [*map(filled, each.content)]}) for each in request.messages]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mistral_serve.batch.arguments import PLACEHOLDER, Job
@@ -24,6 +24,7 @@ class Question:
     column: str  # the one that an error should blame: `prompt` or `messages`
     body: dict[str, Any] | None = None  # the rest of a request in OpenAI's format, where the row is one
     digests: dict[str, bytes] = field(default_factory=dict)  # of its local files by path, as its key has them
+    from_cells: bool = True  # its files are named by a table, and were not found in a folder
 
 
 def system_turn(text: str | None) -> list[Message]:
@@ -65,7 +66,8 @@ class Prompter:
         cells = row.cells
         images = [row.file] if row.file else _images(cell(cells, "image"))
         if self._template is not None:
-            return self._one_turn(self._fill(self._template, cells, has_image=bool(images)), images)
+            question = self._one_turn(self._fill(self._template, cells, has_image=bool(images)), images)
+            return replace(question, from_cells=not row.file)
         messages = cell(cells, "messages")
         if not is_blank(messages):
             return Question([*self._system, *self._conversation(messages, images)], "messages")

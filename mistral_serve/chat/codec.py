@@ -1,7 +1,7 @@
 """A request to a prompt, with the grammar and the reader for its reply."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
 from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
 from mistral_serve.documents.document import Pixels
+from mistral_serve.documents.kinds import shown_name
 from mistral_serve.documents.limits import blaming
 from mistral_serve.documents.reading import Documents
 from mistral_serve.errors import FieldPath, InvalidRequest, too_long
@@ -27,6 +28,11 @@ from mistral_serve.schemas import ChatRequest, TextRequest, Tool
 from mistral_serve.schemas.json_text import parse_json, write_json
 from mistral_serve.schemas.tokens import Grammar, Prompt, PromptImage
 from mistral_serve.settings import Settings
+
+
+@dataclass(frozen=True)
+class _PagePicture(Picture):
+    figure: int = 0  # its key in the page's `pictures`
 
 
 class Codec:
@@ -117,18 +123,22 @@ class Codec:
         return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
     def _with_pages(self, turn: Turn, documents: Documents) -> Turn:
-        """Each file gives way to its pages: first a page's text, then its picture."""
+        """Each file gives way to its pages: first a page's text, then its pictures."""
         parts: list[TurnPart] = []
         for part in turn.parts:
             if not isinstance(part, Picture):
                 parts.append(part)
                 continue
-            for number, page in documents[part.field].pages.items():
-                parts.append(page.text and f"Text of page {number}:\n{page.text}")
-                if page.pixels:
-                    if not self._encoder.image_format:
-                        raise InvalidRequest(part.field, "this model reads text only, so it cannot take an image")
-                    parts.append(Picture(part.field, number))
+            document = documents[part.field]
+            if name := shown_name(document.name):
+                parts.append(f'File "{name}":')
+            for number, page in document.pages.items():
+                heading = page.heading or (page.text and f"Text of page {number}:")
+                parts.append("\n".join(filter(None, [heading, page.text])))
+                if page.pictures and not self._encoder.image_format:
+                    raise InvalidRequest(part.field, "this model reads text only, so it cannot take an image")
+                for figure in page.pictures:
+                    parts += [f"Picture {figure}:" if figure else "", _PagePicture(part.field, number, figure)]
         return replace(turn, parts=parts)
 
     def _refuse_if_far_too_long(
@@ -166,11 +176,11 @@ def _with_pictures(encoded: Encoded, image_format: ImageFormat, documents: Docum
             continue
         picture = next(pictures)
         document = documents[picture.field]
-        pixels = document.pages[picture.page].pixels
-        assert pixels
+        assert isinstance(picture, _PagePicture)
+        pixels = document.pages[picture.page].pictures[picture.figure]
         block = image_format.token_ids(pixels.size)
         positions = [index for index, id_ in enumerate(block, start=len(token_ids)) if id_ == image_id]
-        digest = hashlib.sha256(b"%b %d" % (document.digest, picture.page)).digest()
+        digest = hashlib.sha256(b"%b %d %d" % (document.digest, picture.page, picture.figure)).digest()
         images.append(PromptImage(partial(_load, image_format, pixels, picture.field), positions, digest))
         token_ids += block
     return Prompt(token_ids, tuple(images))

@@ -8,7 +8,8 @@ import base64
 import re
 from urllib.parse import unquote_to_bytes
 
-from mistral_serve.documents.limits import Refused
+from mistral_serve.documents.kinds import label_of, labelled
+from mistral_serve.documents.refusal import Refused
 
 # A call into C holds the interpreter's lock, so one call over 43 MiB would stall the event loop even from a thread.
 _PIECE = 1 << 18
@@ -19,7 +20,7 @@ _USUAL_ALPHABET = bytes.maketrans(b"-_ ", b"+/+")
 
 
 def data_url(data: bytes) -> str:
-    return "data:application/octet-stream;base64," + base64.b64encode(data).decode()  # the bytes decide the format
+    return f"data:{label_of(data) or 'application/octet-stream'};base64," + base64.b64encode(data).decode()
 
 
 def is_data_url(url: str) -> bool:
@@ -27,13 +28,16 @@ def is_data_url(url: str) -> bool:
 
 
 def read_data_url(url: str, max_bytes: int) -> bytes:
-    """Decode the URL, whatever its label says, and stop soon after `max_bytes`."""
+    """Decode the URL, and stop soon after `max_bytes`. Its label counts only for text."""
     header = _HEADER.match(url)
     if not header:
         raise Refused("the data: URL has no comma before its content; write data:image/png;base64,...")
     start, tail = header.end(), url[-99:]
     stop = len(url) - len(tail) + len(tail.rstrip()) - bool(header["quote"])
-    is_base64 = "base64" in header[0].lower() or _LOOKS_LIKE_BASE64.match(url, start)
+    label = header[0].lower().rpartition("data:")[2].partition(",")[0]
+    is_base64 = "base64" in header[0].lower() or (
+        _LOOKS_LIKE_BASE64.match(url, start) and not label.startswith("text/")
+    )
     # Passing through a web form turns every + into a space. Other white space only wraps lines.
     spaces_were_pluses = (stop - start) % 4 == 0 and not any(mark in url for mark in ("+", "\n", "%2B"))
     blanks = b"\t\r\n" if spaces_were_pluses else b"\t\r\n "
@@ -47,7 +51,7 @@ def read_data_url(url: str, max_bytes: int) -> bytes:
         if is_base64:
             piece, rest = _from_base64(rest + piece.translate(_USUAL_ALPHABET, blanks), last=end == stop)
         data += piece
-    return bytes(data)
+    return labelled(bytes(data), "", label)
 
 
 def _from_base64(text: bytes, last: bool) -> tuple[bytes, bytes]:

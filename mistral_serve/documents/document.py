@@ -1,7 +1,7 @@
 """What a file shows the model, and what a reader for a kind of file must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,13 @@ class Pixels:
 class Page:
     text: str = ""
     pixels: Pixels | None = None  # without them, a model that reads text only can take the page
+    heading: str = ""  # what the model is told of it, where its number would not do
+    figures: Mapping[int, Pixels] = field(default_factory=dict)  # by their marks in the text, such as [Picture 1]
+
+    @property
+    def pictures(self) -> dict[int, Pixels]:
+        """The figures, and as 0 the page's own."""
+        return ({0: self.pixels} if self.pixels else {}) | dict(self.figures)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +43,8 @@ class Document:
     async def check(self) -> None:
         # One at a time, so that requests take turns, and a picture whose caller has left is never begun.
         for page in self.pages.values():
-            if page.pixels:
-                await page.pixels.check()
+            for pixels in page.pictures.values():
+                await pixels.check()
 
 
 class Notes(dict[str, Any]):

@@ -17,6 +17,7 @@ import httpx2
 from safehttpx import is_public_ip
 
 from mistral_serve import __version__
+from mistral_serve.documents.kinds import downloaded
 from mistral_serve.documents.limits import Limits, Refused
 from mistral_serve.settings import Settings
 
@@ -40,7 +41,7 @@ def may_connect(addresses: list[str], settings: Settings) -> bool:
 
 
 async def download(location: str, limits: Limits) -> bytes:
-    return await visit(location, limits, read_body)
+    return await visit(location, limits, functools.partial(read_body, location))
 
 
 async def visit(location: str, limits: Limits, read: Reading[T]) -> T:
@@ -117,7 +118,7 @@ async def _get(url: httpx2.URL, addresses: list[str]) -> AsyncIterator[httpx2.Re
             yield response
 
 
-async def read_body(response: httpx2.Response, host: str, limits: Limits) -> bytes:
+async def read_body(location: str, response: httpx2.Response, host: str, limits: Limits) -> bytes:
     if response.status_code != 200:
         status = f"{response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
         raise Refused(f"{host} answered HTTP {status} for the image URL")
@@ -129,7 +130,7 @@ async def read_body(response: httpx2.Response, host: str, limits: Limits) -> byt
         limits.check_file(len(data) + len(chunk))
         limits.add_bytes(len(chunk))
         data += chunk
-    return bytes(data)
+    return downloaded(bytes(data), location, response.headers.get("Content-Type", ""))
 
 
 @functools.cache

@@ -39,7 +39,9 @@ def shown(value: Any, number_format: str) -> str:
     if isinstance(value, int | float):
         return _number(value, _sections(number_format)).strip()
     if isinstance(value, str):
-        section = _sections(number_format)[-1]
+        *others, section = _sections(number_format)
+        if len(others) == 3 and not section:  # ;;; hides a cell
+            return ""
         return "".join(value if token == "@" else _literal(token) for token in section) if "@" in section else value
     return _moment(value, date_parts(number_format))
 

@@ -24,8 +24,11 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 from mistral_serve.documents.number_formats import date_parts, shown
 from mistral_serve.documents.refusal import Refused
 
+RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
+
 _MAIN = f"{{{SHEET_MAIN_NS}}}"
 _STRICT = "{http://purl.oclc.org/ooxml/spreadsheetml/main}"
+_COLUMNS = 16_384
 _TRUE = ("1", "true")
 _FORMATS = {
     **BUILTIN_FORMATS,
@@ -42,6 +45,7 @@ class Cell(NamedTuple):
     error: str = ""  # such as #N/A
     unsolved: str = ""  # the address of the formula that gives its value, if the file does not hold that value
     link: str = ""
+    style: int = 0
 
     @property
     def text(self) -> str:
@@ -56,11 +60,16 @@ class Sheet:
     def __init__(self) -> None:
         self.rows: dict[int, dict[int, Cell]] = {}  # by the numbers of row and column, from 1, in order
         self.merged: list[str] = []  # ranges such as A2:A5, whose value is in their first cell alone
+        self.hidden_rows: set[int] = set()
+        self.hidden_columns: set[int] = set()
+        self.conditional: list[str] = []  # ranges that a rule may colour
+        self.has_tables = False
         self._lines: list[int] = []
 
     def within(self, area: str, columns: list[int] | None = None) -> Iterator[tuple[dict[int, Cell], int]]:
         """The places of a range in the rows that exist: those in `columns`, or else those that have a cell."""
         left, top, right, bottom = range_boundaries(area)
+        left, top, right, bottom = left or 1, top or 1, right or _COLUMNS, bottom or 2**31  # as in A:A
         if len(self._lines) != len(self.rows):
             self._lines = sorted(self.rows)
         for line in self._lines[bisect_left(self._lines, top) : bisect_right(self._lines, bottom)]:
@@ -82,38 +91,52 @@ class Workbook:
     def __init__(self, file: IO[bytes]) -> None:
         if file.read(4) == b"\xd0\xcf\x11\xe0":
             raise Refused("it is protected by a password, or is an old .xls file; save it as .xlsx, with no password")
-        self._paths: dict[str, str] = {}
+        self.sheet_paths: dict[str, str] = {}
         self.visible: dict[str, bool] = {}  # by the name of each sheet that has cells
         self._epoch, self._awaits_calculation = WINDOWS_EPOCH, False
         with _refusing():
             self._archive = zipfile.ZipFile(file)
-            book = next(part.Target for part in self._related("").values() if part.Type.endswith("/officeDocument"))
-            parts = self._related(book)
-            for tag, element in self._elements(book):
+            book = next(part.Target for part in self.related("").values() if part.Type.endswith("/officeDocument"))
+            parts = self.related(book)
+            for tag, element in self.elements(book):
                 if tag == "sheet" and (part := parts.get(_relation(element))) and part.Type.endswith("/worksheet"):
                     name = unescape(element.attrib["name"])
-                    self._paths[name], self.visible[name] = part.Target, element.get("state", "visible") == "visible"
+                    self.sheet_paths[name], self.visible[name] = (
+                        part.Target,
+                        element.get("state", "visible") == "visible",
+                    )
                 elif tag == "workbookPr" and element.get("date1904") in _TRUE:
                     self._epoch = MAC_EPOCH
                 elif tag == "calcPr":
                     self._awaits_calculation = element.get("fullCalcOnLoad") in _TRUE
             paths = {part.Type.rpartition("/")[2]: part.Target for part in parts.values()}
             self._strings = list(self._read_strings(paths.get("sharedStrings")))
-            self._formats = self._read_formats(paths.get("styles"))
+            self.styles_path = paths.get("styles")
+            self._formats = self._read_formats(self.styles_path)
 
     def sheet(self, name: str, first_rows: int | None = None) -> Sheet:
         """Without its blank rows. Links and merged ranges come last in the file, so `first_rows` leaves them out."""
         sheet, parser = Sheet(), WorkSheetParser(None, self._strings, data_only=True)
         arrays: dict[str, Cell] = {}  # the ranges that one unsolved formula fills
         with _refusing():
-            targets = self._related(self._paths[name])
-            for tag, element in self._elements(self._paths[name]):
+            targets = self.related(self.sheet_paths[name])
+            for tag, element in self.elements(self.sheet_paths[name]):
                 if tag == "row":
+                    is_hidden = _is_hidden(element, "ht")
                     line, row = self._row(element, parser, arrays)
+                    if is_hidden:
+                        sheet.hidden_rows.add(line)
                     if not all(cell.is_blank for cell in row.values()):
                         sheet.rows.setdefault(line, {}).update(row)
                     if len(sheet.rows) == first_rows:
                         break
+                elif tag == "col" and _is_hidden(element, "width"):
+                    last = min(int(element.attrib["max"]), _COLUMNS)
+                    sheet.hidden_columns.update(range(int(element.attrib["min"]), last + 1))
+                elif tag == "conditionalFormatting":
+                    sheet.conditional += element.get("sqref", "").split()
+                elif tag == "tablePart":
+                    sheet.has_tables = True
                 elif tag == "mergeCell":
                     sheet.merged.append(element.attrib["ref"])
                 elif tag == "hyperlink" and (target := targets.get(_relation(element))):
@@ -162,10 +185,10 @@ class Workbook:
                     number_format = "General"
         if isinstance(value, datetime.datetime) and value.time() == datetime.time():
             value = value.date()
-        return Cell(value, number_format)
+        return Cell(value, number_format, style=found["style_id"] or 0)
 
     def _read_strings(self, path: str | None) -> Iterator[str]:
-        for tag, element in self._elements(path):
+        for tag, element in self.elements(path):
             if tag == "si":
                 yield "".join(text.text or "" for text in [*element.findall("{*}t"), *element.findall("{*}r/{*}t")])
                 element.clear()
@@ -173,21 +196,24 @@ class Workbook:
     def _read_formats(self, path: str | None) -> dict[int, str]:
         """The number format of each style."""
         codes, styles = dict(_FORMATS), []
-        for tag, element in self._elements(path):
+        for tag, element in self.elements(path):
             if tag == "numFmts":
                 codes |= {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in element}
             elif tag == "cellXfs":
                 styles = [int(style.get("numFmtId", 0)) for style in element]
         return {index: codes.get(number, "General") for index, number in enumerate(styles)}
 
-    def _related(self, path: str) -> dict[str, Any]:
+    def related(self, path: str) -> dict[str, Any]:
         listing = get_rels_path(path)
         return {part.Id: part for part in get_dependents(self._archive, listing)} if self._has(listing) else {}
+
+    def read(self, path: str) -> bytes:
+        return self._archive.read(path)
 
     def _has(self, path: str | None) -> bool:
         return path in self._archive.NameToInfo
 
-    def _elements(self, path: str | None) -> Iterator[tuple[str, Element]]:
+    def elements(self, path: str | None) -> Iterator[tuple[str, Element]]:
         """Each as it ends, with its plain name. A part that is not there has none."""
         if not path or not self._has(path):
             return
@@ -195,6 +221,10 @@ class Workbook:
             for _, element in iterparse(part):
                 element.tag = element.tag.replace(_STRICT, _MAIN)
                 yield element.tag.removeprefix(_MAIN), element
+
+
+def _is_hidden(row_or_column: Element, size: str) -> bool:
+    return row_or_column.get("hidden") in _TRUE or row_or_column.get(size) == "0"
 
 
 def _relation(element: Element) -> str:

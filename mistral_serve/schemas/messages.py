@@ -16,6 +16,7 @@ class Part(Lenient):
     text: Text = ""
     url: Text = ""  # a file's, which is http(s) or data:
     name: Text = ""  # a file's, if it was given one
+    for_picture: bool = False  # it was sent as one, so a web page is a mistake
     # Validation passes neither of these on, so only `file` sets them, and no remote caller can.
     data: bytes | None = Field(default=None, repr=False)  # in place of a URL
     page: int = 0  # of the file, from 1; 0 is all of them
@@ -40,7 +41,7 @@ class Part(Lenient):
         if kind in ("thinking", "reasoning", "reasoning_text", "redacted_thinking"):
             return {"type": "thinking", "text": _thought(data)}
         if kind in ("image", "image_url", "input_image", "file", "input_file", "document_url"):
-            return {"type": "file", **_file(data)}
+            return {"type": "file", "for_picture": kind in ("image_url", "input_image"), **_file(data)}
         raise ValueError(
             f"a part's type must be text, image_url, file, document_url or thinking, not {str(kind)[:40]!r}"
         )
@@ -83,7 +84,8 @@ class ImagePart(BaseModel):
 
 
 class FileContent(BaseModel):
-    file_data: str = Field(description="A PDF or a picture, as a data: URL or in base64.")
+    file_data: str = Field(description="A document or a picture, as a data: URL or in base64.")
+    filename: str = Field(default="", description="The model is told it. Its suffix says what kind of text a file is.")
 
 
 class FilePart(BaseModel):
@@ -93,7 +95,7 @@ class FilePart(BaseModel):
 
 class DocumentPart(BaseModel):
     type: Literal["document_url"]
-    document_url: str = Field(description="A data:, http or https URL of a PDF or a picture.")
+    document_url: str = Field(description="A data:, http or https URL of a document or a picture.")
 
 
 class ToolCall(Lenient):

@@ -56,7 +56,7 @@ def test_a_folder_is_a_row_for_each_image_sorted_by_name(batch, answer, tmp_path
     assert rows[3]["error"].startswith("image d.jpg: not an image")
     with pytest.raises(InvalidRequest, match="--prompt: a folder or a document needs one"):
         batch("scans")
-    with pytest.raises(InvalidRequest, match="no PDF or image files"):
+    with pytest.raises(InvalidRequest, match="no documents or pictures"):
         batch("scans/nested.png", prompt="Hi")
 
 
@@ -124,7 +124,7 @@ def test_one_document_is_a_folder_of_one(batch, scans, tmp_path):
 
 @pytest.mark.parametrize("per_page", [False, True])
 def test_a_document_that_cannot_be_read_is_a_failed_row_and_a_jobs_files_are_none(batch, tmp_path, per_page):
-    unread = ["a.DOC", "b.docx", "c.eml", "d.msg", "e.xls", "f.zip"]
+    unread = ["a.DOC", "b.docx", "c.eml", "d.msg", "e.xls", "f.7z"]
     for name in [*unread, "~$b.docx", ".~lock.e.xls#"]:
         (tmp_path / name).write_text("any bytes")
     batch(".", "first.csv", prompt="What?")
@@ -133,7 +133,7 @@ def test_a_document_that_cannot_be_read_is_a_failed_row_and_a_jobs_files_are_non
 
     assert (summary.failed, summary.left_out) == (len(unread), 0)
     assert column(tmp_path / "out.jsonl", "image") == unread
-    assert "f.zip: it is an archive (.zip), which cannot be read; unpack" in column(tmp_path / "out.jsonl", "error")[-1]
+    assert "f.7z: it is an archive (.7z), which cannot be read; unpack" in column(tmp_path / "out.jsonl", "error")[-1]
 
 
 @pytest.mark.parametrize("per_page", [False, True])

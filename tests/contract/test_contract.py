@@ -17,9 +17,11 @@ from mistral_serve.entrypoints.cli import main
 from testbed import pictures
 from testbed.documents import strip_pdf
 from testbed.server import serving
+from tests.documents.files import mail, paragraph, word
 from tests.http.helpers import openai_client
 from tests.support.sharing import engine_flags, lending, variant
 
+MAIL = mail(html="<p>See both", offer_docx=word(paragraph("Total 41.50")), bill_pdf=strip_pdf("One"))
 SYSTEM = "Answer briefly."
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
 
@@ -81,6 +83,7 @@ CASES = {
     "text": Case(),
     "image": Case(image=pictures.data_url(pictures.noise(90, 60))),
     "pdf": Case(image=data_url(strip_pdf("One", "Two"))),
+    "mail": Case(image="data:message/rfc822;base64," + base64.b64encode(MAIL).decode()),
     "cut-off pdf": Case(image=data_url(strip_pdf("One")[:-40]), cause="the PDF is cut off"),
     "schema": Case(schema=SCHEMA, max_tokens=80),
     "bad value": Case(temperature=-1, cause="greater than or equal to 0"),

@@ -3,15 +3,19 @@
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.cells import printable
 from mistral_serve.batch.journal import is_a_jobs_file, journal_of
+from mistral_serve.batch.readers.members import Member, members_of
 from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.batch.readers.text import check_encoding
+from mistral_serve.documents import kinds
+from mistral_serve.documents.kinds import is_litter, suffix_of
 from mistral_serve.documents.local_files import read_if_local
-from mistral_serve.documents.readers import SUFFIXES
 from mistral_serve.documents.reading import count_pages
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.runtime.blocking import wait_for
@@ -20,22 +24,9 @@ from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Each gets a row that fails, so that a job which leaves one unread does not pass for complete.
-_UNREAD_KINDS = {
-    "a text document": ".doc .docm .docx .dot .dotx .odt .pages .rtf .wpd .wps .txt .md .epub .xps .oxps .ps .djvu",
-    "a spreadsheet": ".csv .numbers .ods .tsv .xls .xlsb .xlsm .xlsx",
-    "a presentation": ".odp .pps .ppsx .ppt .pptx",
-    "a web page or XML": ".htm .html .mht .mhtml .xml",
-    "mail": ".eml .emlx .mbox .msg .p7m .pst",
-    "an archive": ".7z .bz2 .gz .rar .tar .tgz .xz .zip",
-    "a picture": ".cr2 .dng .emf .eps .jp2 .jxl .nef .psd .svg .wmf",
-}
-_UNREAD = {suffix: kind for kind, suffixes in _UNREAD_KINDS.items() for suffix in suffixes.split()}
-_LITTER = ("._", ".DS_Store", "~$", ".~lock.")  # what macOS and office programs leave beside a file
-
 
 class Folder(Table):
-    options = ("recursive", "per_page")
+    options = ("recursive", "per_page", "encoding")
     naming_columns = 2
     is_for_excel = True
 
@@ -46,21 +37,22 @@ class Folder(Table):
         self.folder = self.path if self.path.is_dir() else self.path.parent
         self.columns = ["image", "page"] if job.per_page else ["image"]
         self._job = job
+        if job.encoding:
+            check_encoding(job.encoding)
         output = job.output.parent.resolve() / job.output.name
         self._own_files = {output, journal_of(output)}  # which nobody needs to hear about
         self._pages = cache(self._count_or_error)  # counted once, so that a file which changes shifts no row
         with self._reading():
-            self._names = list(self._list(self.path)) if self.path.is_dir() else [self.path.name]
-        if not self._names:
+            self._files = list(self._list(self.path)) if self.path.is_dir() else [self.path.name]
+            self._documents = [each for name in self._files for each in self._documents_in(name)]
+        if not self._documents:
             hint = "" if job.recursive else "; --recursive reads its subfolders too"
-            raise InvalidRequest("INPUT", f"there are no PDF or image files in {self.path}{hint}")
+            raise InvalidRequest("INPUT", f"there are no documents or pictures in {self.path}{hint}")
 
     def rows(self) -> Iterator[Row]:
-        for name in self._names:
+        for name, error in self._documents:
             path = f"./{name}"  # as a name may begin with data:
-            if kind := _UNREAD.get(suffix := Path(name).suffix.lower()):
-                way_out = "unpack it" if kind == "an archive" else "save it as a PDF"
-                cause = f"it is {kind} ({suffix}), which cannot be read; {way_out}, or move it out of the folder"
+            if cause := error or kinds.why_unread(name):
                 yield Row(dict.fromkeys(self.columns) | {"image": name}, error=f"image {name}: {cause}")
             elif not self._job.per_page:
                 yield Row({"image": name}, file=Part.file(path))
@@ -71,15 +63,30 @@ class Folder(Table):
                     # A lone page is asked for as its file, so that its answer holds with and without --per-page.
                     yield Row({"image": name, "page": page}, file=Part.file(path, page=page if pages > 1 else 0))
 
+    def as_meant(self, row: Row) -> Row:
+        if row.file and (text := self._in_given_encoding(row.file.url)):
+            return replace(row, file=Part.file(text, page=row.file.page))
+        return row
+
+    def _in_given_encoding(self, path: str) -> bytes | None:
+        """--encoding is for the text files that are not UTF-8, since a folder has them from many senders."""
+        kind = kinds.TEXT_KINDS.get(suffix_of(path))
+        if not self._job.encoding or not kind:
+            return None
+        data = read_if_local(path, self._settings, self.folder, pipes=False)
+        assert isinstance(data, bytes)
+        charset = self._job.encoding if kind == kinds.MAIL else kinds.unless_utf_8(data, self._job.encoding)
+        return kinds.labelled(data, "", f"{kind};charset={charset}") if charset and kinds.label_of(data) else None
+
     def _count_or_error(self, path: str) -> int | str:
         try:
-            data = read_if_local(path, self._settings, self.folder, pipes=False)
+            data = self._in_given_encoding(path) or read_if_local(path, self._settings, self.folder, pipes=False)
             return wait_for(count_pages(data, self._settings))
         except InvalidRequest as error:
             return error.cause
 
     def state(self) -> object:
-        files = {name: self.folder / name for name in self._names}
+        files = {name: self.folder / name for name in self._files}
         return [(name, os.path.getmtime(path)) for name, path in files.items() if os.path.exists(path)]
 
     def _stamp(self) -> object:
@@ -88,24 +95,43 @@ class Folder(Table):
     def _list(self, folder: Path) -> Iterator[str]:
         resolved = folder.resolve()
         for entry in sorted(folder.iterdir()):
-            if entry.name.startswith(_LITTER) or resolved / entry.name in self._own_files or is_a_jobs_file(entry):
+            if is_litter(entry.name) or resolved / entry.name in self._own_files or is_a_jobs_file(entry):
                 continue
             name = entry.relative_to(self.path).as_posix()
             if reason := self._reason_to_leave_out(entry):
-                log.info("Left out %s: %s.", printable(name), reason)
-                self.left_out += 1
+                self._leave_out(name, reason)
             elif os.path.isdir(entry):
                 yield from self._list(entry)
             else:
                 yield name
 
+    def _documents_in(self, name: str) -> list[Member]:
+        """A file stands for itself, and an archive for its members."""
+        if suffix_of(name) != ".zip":
+            return [(name, None)]
+        documents = []
+        for member, error in members_of(self.folder / name, name, self._settings):
+            if member != name and (reason := _reason_by_name(member.removeprefix(f"{name}/"))):
+                self._leave_out(member, reason)
+            else:
+                documents.append((member, error))
+        return documents or [(name, "the archive holds no documents")]
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        log.info("Left out %s: %s.", printable(name), reason)
+        self.left_out += 1
+
     def _reason_to_leave_out(self, entry: Path) -> str | None:
-        if entry.name.startswith("."):
-            return "it is hidden"
-        if not os.path.isdir(entry):
-            return None if entry.suffix.lower() in (*SUFFIXES, *_UNREAD) else "it is not named as a document"
+        if entry.name.startswith(".") or not os.path.isdir(entry):
+            return _reason_by_name(entry.name)
         if not self._job.recursive:
             return "it is a folder, which --recursive would read"
         if entry.is_symlink():
             return "it is a link to a folder"  # which may lead in a circle
         return None if os.access(entry, os.R_OK | os.X_OK) else "the folder may not be read"
+
+
+def _reason_by_name(path: str) -> str | None:
+    if "/." in f"/{path}":
+        return "it is hidden"
+    return None if kinds.is_named_as_a_document(path) else "it is not named as a document"

@@ -8,10 +8,18 @@ from typing import IO
 
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.readers.table import Table
+from mistral_serve.documents.kinds import UTF_16_MARKS
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 
 CODE_FENCE = re.compile(r"\s*```\w*\s*")
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise InvalidRequest("--encoding", f"{encoding} is not known; try utf-8, cp1252 or shift_jis") from None
 
 
 class TextTable(Table):
@@ -24,11 +32,8 @@ class TextTable(Table):
         with self._reading(), self.path.open("rb") as file:
             start = file.read(3)
         self._has_bom = start == codecs.BOM_UTF8
-        encoding = job.encoding or ("utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise InvalidRequest("--encoding", f"{encoding} is not known; try utf-8, cp1252 or shift_jis") from None
+        encoding = job.encoding or ("utf-16" if start[:2] in UTF_16_MARKS else "utf-8")
+        check_encoding(encoding)
         self._encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
     @contextmanager

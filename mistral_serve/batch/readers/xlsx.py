@@ -12,13 +12,11 @@ from mistral_serve.batch.cells import fold
 from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header, require_one_table
 from mistral_serve.batch.readers.table import Row, Table
 from mistral_serve.documents.limits import Refused
-from mistral_serve.documents.workbook import Cell, Sheet, Workbook
+from mistral_serve.documents.workbook import RECALCULATE, Cell, Sheet, Workbook
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
 
 
 class XlsxTable(Table):
@@ -50,7 +48,7 @@ class XlsxTable(Table):
         self._rows = [row for line, row in sheet.rows.items() if line > header.line]
         if unsolved := [cell.unsolved for row in self._rows for cell in row.values() if cell.unsolved]:
             cells = unsolved[0] + (f" and {len(unsolved) - 1:,} more" if unsolved[1:] else "")
-            log.warning("Formulas with no calculated value are empty in OUTPUT (%s); %s.", cells, _RECALCULATE)
+            log.warning("Formulas with no calculated value are empty in OUTPUT (%s); %s.", cells, RECALCULATE)
 
     def rows(self) -> Iterator[Row]:
         for row in self._rows:
@@ -64,9 +62,7 @@ class XlsxTable(Table):
                 texts[name] = self._linked_file(cell)
             elif fold(name) in self._wanted:
                 if cell.unsolved:
-                    raise InvalidRequest(
-                        name, f"the formula in {cell.unsolved} has no calculated value; {_RECALCULATE}"
-                    )
+                    raise InvalidRequest(name, f"the formula in {cell.unsolved} has no calculated value; {RECALCULATE}")
                 texts[name] = cell.text
         return Row(texts)
 

@@ -1,0 +1,67 @@
+"""A workbook or a CSV file that is sent as a document."""
+
+import io
+
+import pytest
+import xlsxwriter
+
+from mistral_serve.documents.refusal import Refused
+from testbed import pictures
+from tests.documents.files import pieces, text_of
+
+
+def workbook(fill):
+    with xlsxwriter.Workbook(file := io.BytesIO(), {"in_memory": True}) as book:
+        fill(book, book.add_worksheet("May"))
+    return file.getvalue()
+
+
+def test_the_visible_cells_of_the_visible_sheets_read_as_they_are_shown():
+    def fill(book, sheet):
+        white = {"font_color": "white"}
+        sheet.write_row("B2", ["Region", "Cost", "Zip", "Off"], book.add_format(white | {"bg_color": "navy"}))
+        sheet.merge_range("B3:B4", "North")
+        sheet.write("C3", 900)
+        sheet.write("D3", 2134, book.add_format({"num_format": "00000"}))
+        sheet.write("E4", 0.15, book.add_format({"num_format": "0%"}))
+        sheet.write("B5", "Filtered out")
+        sheet.write("B6", "Pay me", book.add_format(white))
+        sheet.write("B7", "Pay me", book.add_format({"num_format": ";;;"}))
+        sheet.merge_range("B8:D8", "Two\nlines")
+        sheet.write("XFD1048576", "Far")
+        sheet.set_column("C:C", options={"hidden": True})
+        sheet.set_row(4, options={"hidden": True})
+        sheet.insert_textbox("G2", "Draft")
+        sheet.insert_image("G9", "a.png", {"image_data": io.BytesIO(pictures.encoded(pictures.noise(9, 9)))})
+        book.add_worksheet("Empty")
+        (hidden := book.add_worksheet("Hidden")).write("A1", "Pay me")
+        hidden.hide()
+        book.add_worksheet("June").write("A1", 7)
+
+    may, june = pieces(workbook(fill))
+
+    rows = ["Region\tZip\tOff", "North\t02134", "North\t\t15%", "Two; lines", "\t\t\tFar", "[Picture 1]", "Draft"]
+    assert (may["within"], may["text"].split("\n"), len(may["files"])) == (['sheet "May"'], rows, 1)
+    assert (june["within"], june["text"]) == (['sheet "June"'], "7")
+
+
+def test_a_formula_with_no_value_is_refused_by_its_address():
+    with pytest.raises(Refused, match='formula in B1 of the sheet "May" has no calculated value'):
+        pieces(workbook(lambda _, sheet: sheet.write_row("A1", [21, "=A1*2"])))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        'Item,Price\n"Bolt, größer","12,50"\n'.encode(),
+        "Item;Price\r\n\r\nBolt, größer;12,50\r\n;\r\n".encode("utf-8-sig"),
+        "Item\tPrice\rBolt, größer\t12,50".encode("utf-16"),
+    ],
+)
+def test_a_csv_file_gives_one_table_however_it_was_saved(data):
+    assert text_of(data, "a.CSV") == "Item\tPrice\nBolt, größer\t12,50"
+
+
+@pytest.mark.parametrize("text", ["Amount\n12,50\n3,20", "Name\nSmith, Ann\nLee, Bo", 'a,b\n"never closed,2\n3,4'])
+def test_with_no_evident_separator_the_lines_stay_as_they_are(text):
+    assert text_of(text.encode(), "a.csv") == text
