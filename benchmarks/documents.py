@@ -17,6 +17,7 @@ from mistral_serve import LLM, Settings
 from mistral_serve.batch import Job, run_on
 from mistral_serve.documents.limits import Limits
 from mistral_serve.documents.reading import read_document
+from mistral_serve.runtime.many import for_each
 from testbed import documents, models
 
 OPTIONS = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
@@ -96,15 +97,40 @@ def compare_memory(settings: Settings, counts: list[int]) -> None:
     )
 
 
+def seconds_per_page_job(pages: int) -> float:
+    """To read and draw each page of one PDF as --per-page does, with no model."""
+    settings, data = Settings(), documents.strip_pdf(*map(str, range(pages)))
+
+    async def read(number: int) -> None:
+        await (await read_document(data, Limits(settings, LONGEST_SIDE), only_page=number)).check()
+
+    started = time.perf_counter()
+    asyncio.run(for_each(read, range(1, pages + 1), 16))
+    return time.perf_counter() - started
+
+
+def compare_lengths(counts: list[int]) -> None:
+    seconds_per_page_job(20)  # starts the workers
+    times = {count: seconds_per_page_job(count) for count in counts}
+    print(f"{hardware_name()}; one PDF of strips\n")
+    print_table(
+        ["pages", "seconds", "ratio"],
+        ([f"{count:,}", f"{took:.1f}", f"{took / times[counts[0]]:.1f}"] for count, took in times.items()),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", type=int, nargs="*", metavar="DOCUMENTS", help="default: 100 1000")
+    parser.add_argument("--per-page", type=int, nargs="*", metavar="PAGES", help="time one PDF; default: 300 3000")
     parser.add_argument("--model", help="default: the miniature, whose speed shows the cost of reading files the most")
     parser.add_argument("--pages", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     settings = Settings(model=args.model or str(models.miniature()), kv_cache_tokens=16384)
-    if args.memory is None:
+    if args.per_page is not None:
+        compare_lengths(args.per_page or [300, 3000])
+    elif args.memory is None:
         compare_speed(settings, args.pages, args.repeats)
     else:
         compare_memory(settings, args.memory or [100, 1000])

@@ -5,9 +5,12 @@ It needs Linux, and exits with 1 if a trial misses its bound.
 """
 
 import argparse
+import base64
 import contextlib
+import functools
 import json
 import os
+import select
 import selectors
 import socket
 import subprocess
@@ -21,6 +24,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+import numpy as np
 import psutil
 from PIL import Image
 
@@ -31,6 +35,7 @@ from testbed import models, pictures
 CHAT = "/v1/chat/completions"
 A4 = (2480, 3508)  # at 300 dots an inch
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+WATCHED_CPU_SECONDS = 20
 SLACK_SECONDS = 2  # by which a deadline may be late
 
 Body = dict[str, Any]
@@ -140,19 +145,25 @@ def rise_in_mib(memory: list[int]) -> float:
 
 
 def scans() -> list[Finding]:
+    """Watched while all still wait, since a CPU takes minutes to answer them."""
     rises = {}
     for callers in (4, 32):
-        bodies = [_four_scans(caller) for caller in range(callers)]
-        with new_server() as server, sampling(server.memory) as memory:
-            server.answer_together(bodies)
+        bodies = [json.dumps(_scans(caller)).encode() for caller in range(callers)]
+        with new_server() as server, sampling(server.memory) as memory, ThreadPoolExecutor(callers) as pool:
+            enough = server.cpu_seconds() + WATCHED_CPU_SECONDS
+            connections = list(pool.map(server.send, bodies))
+            while server.cpu_seconds() < enough and not (answered := select.select(connections, [], [], 0.2)[0]):
+                pass
+            if any(_status(connection) != 200 for connection in answered):
+                raise RuntimeError("the server refused a scan")
         rises[callers] = rise_in_mib(memory)
     ratio = rises[32] / rises[4]
     measured = f"memory rises by {rises[32]:,.0f} MiB, which is {ratio:.2f} times the {rises[4]:,.0f} MiB of 4 callers"
-    return [Finding("32 callers, each with 4 blank A4 scans", measured, "at most 2 times", ratio <= 2)]
+    return [Finding("32 callers, each with 3 A4 scans of 2 MB", measured, "at most 2 times", ratio <= 2)]
 
 
 def hang_ups() -> list[Finding]:
-    bodies = [_four_scans(caller) for caller in range(17)]
+    bodies = [_scans(caller) for caller in range(17)]
     with new_server() as server:
         with sampling(server.memory) as memory:
             connections = [server.send(body) for body in bodies[:16]]
@@ -263,14 +274,17 @@ def _asking(content: list[Body]) -> Body:
     return HELLO | {"messages": [{"role": "user", "content": content}]}
 
 
-def _four_scans(caller: int) -> Body:
-    """Each page has a speck of its own, or the server would encode one picture and remember it."""
-    parts = []
-    for number in range(4):
-        page = Image.new("1", A4, "white")
-        page.putpixel((caller, number), 0)
-        parts.append(pictures.image_part(page))
-    return _asking(parts)
+def _scans(caller: int) -> Body:
+    """Each file ends in a mark of its own, or the server would encode one picture and remember it."""
+    files = (base64.b64encode(_scan() + bytes([caller, number])).decode() for number in range(3))
+    return _asking([{"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{file}"}} for file in files])
+
+
+@functools.cache
+def _scan() -> bytes:
+    """With the grain of paper, which is what makes a scan's file large."""
+    grain = np.random.default_rng(0).integers(228, 256, A4[::-1], dtype=np.uint8)
+    return pictures.encoded(Image.fromarray(grain).convert("RGB"), "JPEG", quality=83)
 
 
 def _with_schema(name: str) -> Body:

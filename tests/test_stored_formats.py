@@ -104,7 +104,6 @@ def test_a_journal_keeps_its_answers_and_knows_its_output(files, no_model):
     [
         "scans files.jsonl --prompt Total?",
         "scans pages.jsonl --prompt Total? --per-page",
-        "links.jsonl links-out.jsonl",
         "cells.parquet cells-out.jsonl",
         "requests.jsonl requests-out.jsonl",
         "western.csv western-out.csv --encoding cp1252",
@@ -124,8 +123,12 @@ def test_a_journal_keeps_its_answers_however_a_row_names_its_file(files, no_mode
 
 @pytest.mark.parametrize(
     ("arguments", "redone"),
-    [("sheet.xlsx sheet-out.jsonl", [3, 4]), ("inbox inbox.jsonl --prompt Total?", [2, 5, 6])],
-    ids=["02134 and 15%", "white letters, a superfine fax and unseen text"],
+    [
+        ("sheet.xlsx sheet-out.jsonl", [3, 4]),
+        ("inbox inbox.jsonl --prompt Total?", [2, 5, 6]),
+        ("links.jsonl links-out.jsonl", [4]),
+    ],
+    ids=["02134 and 15%", "white letters, a superfine fax and unseen text", "a file's name"],
 )
 def test_only_what_is_read_differently_is_redone(files, monkeypatch, capsys, arguments, redone):
     monkeypatch.chdir(shutil.copytree(STORED.with_name("c2017e8") / "jobs", files / "jobs"))

@@ -45,7 +45,7 @@ async def with_downloads(request: ChatRequest, settings: Settings) -> tuple[Chat
             versions[_name(url)] = version
 
     def filled(part: Part) -> Part:
-        return part.model_copy(update={"url": "", "data": files[part.url]}) if part.url in files else part
+        return part.with_data(files[part.url]) if part.url in files else part
 
     await for_each(download, fields, min(len(fields), AT_ONCE))
     messages = [each.model_copy(update={"content": [*map(filled, each.content)]}) for each in request.messages]

@@ -1,7 +1,11 @@
 """From a request's URLs to their bytes, within the limits, and never from this machine's files."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, partial
+
 from mistral_serve.documents.data_urls import is_data_url, read_data_url
-from mistral_serve.documents.limits import Limits, blaming
+from mistral_serve.documents.limits import Limits, Refused, blaming
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.runtime.many import in_order
 from mistral_serve.runtime.workers import TEXT_WORKERS
@@ -16,6 +20,19 @@ def file_parts(request: ChatRequest) -> dict[FieldPath, Part]:
         for position, part in enumerate(message.content)
         if part.type == "file"
     }
+
+
+def decode_in_place(requests: Iterable[ChatRequest], settings: Settings) -> None:
+    """Give each data: URL's place to its bytes, or a request would hold both for as long as it waits.
+
+    This blocks, and changes the requests, so it is for whoever made them. A URL that is at fault stays, to be refused.
+    """
+    decode = cache(partial(read_data_url, max_bytes=settings.max_image_bytes))  # a table's rows may share one
+    for content in (message.content for request in requests for message in request.messages):
+        for position, part in enumerate(content):
+            if is_data_url(part.url):
+                with suppress(Refused):
+                    content[position] = part.with_data(decode(part.url))
 
 
 async def fetch_files(request: ChatRequest, settings: Settings) -> dict[str | bytes, bytes]:

@@ -27,6 +27,10 @@ class Part(Lenient):
         url, data = (source, None) if isinstance(source, str) else ("", source)
         return cls.model_construct(type="file", url=url, data=data, name=name, page=page)
 
+    def with_data(self, data: bytes) -> "Part":
+        """In place of its URL."""
+        return self.model_copy(update={"url": "", "data": data})
+
     @property
     def source(self) -> str | bytes:
         return self.url if self.data is None else self.data
@@ -41,7 +45,7 @@ class Part(Lenient):
         if kind in ("thinking", "reasoning", "reasoning_text", "redacted_thinking"):
             return {"type": "thinking", "text": _thought(data)}
         if kind in ("image", "image_url", "input_image", "file", "input_file", "document_url"):
-            return {"type": "file", "for_picture": kind in ("image_url", "input_image"), **_file(data)}
+            return {"type": "file", "for_picture": "image" in kind, **_file(data)}
         raise ValueError(
             f"a part's type must be text, image_url, file, document_url or thinking, not {str(kind)[:40]!r}"
         )

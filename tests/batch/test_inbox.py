@@ -2,6 +2,9 @@
 
 import base64
 
+import pytest
+
+from mistral_serve import InvalidRequest
 from testbed.documents import strip_pdf
 from tests.batch.files import column, read_jsonl, write_jsonl
 from tests.documents.files import mail, paragraph, with_password, word, zipped
@@ -80,6 +83,9 @@ def test_a_member_that_cannot_be_read_fails_alone_and_an_archive_as_one_row(batc
     }
     errors = {row["image"]: str(row["error"]) for row in read_jsonl(tmp_path / "out.jsonl")}
     assert {name: causes[name] in error for name, error in errors.items()} == dict.fromkeys(causes, True)
+    filled(tmp_path, {"table.xlsx": bomb})
+    with pytest.raises(InvalidRequest, match="it unpacks to more than"):
+        batch("table.xlsx", "other.jsonl")
 
 
 def test_encoding_is_for_the_files_of_a_folder_that_are_not_utf_8(batch, tmp_path):

@@ -284,7 +284,7 @@ def test_a_row_that_cannot_be_read_gets_an_error_with_its_line(batch, answer, tm
         ("in.xlsx", b"PK", "cannot read .* as a workbook"),
         ("in.xlsx", {"Sheet": []}, "the workbook is empty"),
         ("in.xlsx", {"Sheet": [["id", "text"], [1, "Hi"]]}, "no column `prompt` or `messages`, only 'id', 'text'"),
-        ("in.docx", b"PK", "must be a folder, .* or a table: .jsonl, .*.csv, .*.txt, .xlsx, .*.parquet"),
+        ("in.doc", b"PK", "must be a folder, .* or a table: .jsonl, .*.csv, .*.txt, .xlsx, .*.parquet"),
     ],
 )
 def test_an_unfit_file_is_refused_by_cause_and_leaves_nothing(batch, tmp_path, name, content, cause):

@@ -48,7 +48,7 @@ def by_hand(miniature_llm):
 
 
 def file_part(data):
-    return {"type": "file", "file": {"filename": "a.pdf", "file_data": data_url(data)}}
+    return {"type": "file", "file": {"file_data": data_url(data)}}
 
 
 def test_each_kind_of_part_gives_the_answer_to_the_pages(client, host, by_hand):

@@ -9,6 +9,7 @@ import pytest
 
 from mistral_serve import InvalidRequest, Settings
 from mistral_serve.documents.data_urls import data_url
+from mistral_serve.documents.fetch import decode_in_place
 from mistral_serve.documents.kinds import labelled
 from mistral_serve.documents.reading import read_documents
 from mistral_serve.documents.refusal import Refused
@@ -66,6 +67,17 @@ def test_a_page_that_comes_in_place_of_another_file_is_refused(host):
     for part in parts:
         with pytest.raises(InvalidRequest, match=r"it is (a web page|text), which is read only"):
             first_text(part)
+
+
+def test_a_waiting_request_keeps_a_files_bytes_and_label_and_not_its_base64():
+    broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,!"}}
+    chat = request(user(inline(LOGIN, "text/html", "terms"), broken))
+
+    decode_in_place([chat], Settings())
+
+    page, other = chat.messages[0].content
+    assert (page.url, page.data, page.name, first_text(page)) == ("", LOGIN, "terms", "Log in")
+    assert other.url == broken["image_url"]["url"]
 
 
 def nested(depth):

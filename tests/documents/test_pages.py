@@ -12,7 +12,11 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from mistral_serve import InvalidRequest, Settings
+from mistral_serve.batch.earlier_reading import read_differently
+from mistral_serve.batch.prompts import Question
 from mistral_serve.documents.reading import count_pages
+from mistral_serve.documents.worker_process import run_job
+from mistral_serve.schemas import Message, Part
 from testbed.documents import FONT, assembled, encrypted, filled, pdf, stream, text_pdf, words
 from testbed.pictures import encoded, noise
 from tests.documents.reading import middle, read, refusal
@@ -109,6 +113,27 @@ def test_a_form_that_lost_its_list_of_fields_in_a_merge_looks_the_same():
     drawn = [stream(filled(colour), "/Subtype /Form /BBox [0 0 595 842]") for colour in ("0 1 0", "1 0 0")]
     for catalog in "/AcroForm << /Fields [4 0 R] >>", "/AcroForm << /Fields [] >>", "":
         assert [shown("Yes", catalog), shown("Off", catalog)] == [GREEN, RED]
+
+
+def test_an_old_answer_to_a_merged_form_with_only_tick_boxes_is_redone(tmp_path):
+    def question(catalog):
+        box = "<< /Subtype /Widget /FT /Btn /T (paid) /AS /Yes /Rect [0 0 9 9] /F 4 /AP << /N << /Yes 5 0 R >> >> >>"
+        tick = stream(filled("0 0 0"), "/Subtype /Form /BBox [0 0 595 842]")
+        data = pdf(words("Paid"), page="/Annots [4 0 R]", catalog=catalog, extra=[box, tick])
+        return Question([Message(role="user", content=[Part.file(data)])], "prompt")
+
+    asked = {"merged": question(""), "whole": question("/AcroForm << /Fields [4 0 R] >>")}
+    assert read_differently(asked.items(), tmp_path, Settings()) == {"merged"}
+
+
+@pytest.mark.parametrize("page", ["/Rotate 90", "/Annots [4 0 R]", "/Annots [<< /Subtype /Link /Rect [0 0 99 99] >>]"])
+def test_reading_a_page_leaves_it_as_it_was_for_the_next_job(page):
+    stamp = "<< /Subtype /Stamp /Rect [100 400 400 440] /AP << /N 5 0 R >> >>"
+    look = stream(words("PAID", at="2 10"), "/Subtype /Form /BBox [0 0 300 40] /Resources << /Font << /F 3 0 R >> >>")
+    data = pdf(words("Bill"), page=page, extra=[stamp, look])
+    jobs = [("pdf_tasks:draw", [1, 200, 200]), ("pdf_tasks:describe", [1, 9999])] * 2
+    answers = [run_job(task, data, arguments, 120) for task, arguments in jobs]
+    assert answers[:2] == answers[2:]
 
 
 def test_a_stamp_is_read():

@@ -11,7 +11,7 @@ from mistral_serve.documents.kinds import suffix_of
 from mistral_serve.documents.limits import Refused
 from mistral_serve.settings import Settings
 
-MAX_RATIO = 100  # of what a large archive unpacks to, and its own size. Its members are never in memory together
+MAX_RATIO = 100  # of what a large archive unpacks to, and its own size
 
 Member = tuple[str, str | None]  # its path, which begins with the archive's, and why it cannot be read
 
@@ -20,28 +20,32 @@ def members_of(path: Path, name: str, settings: Settings) -> list[Member]:
     """An archive that is refused as a whole stands for its members."""
     if not os.path.isfile(path):  # its row will say what it is
         return [(name, None)]
-    listing = _Listing(settings.max_image_bytes, max(settings.max_total_image_bytes, MAX_RATIO * path.stat().st_size))
+    listing = _Listing(path, settings)
     try:
         return list(listing.members(Archive(path), name, depth=1))
     except Refused as cause:
         return [(name, str(cause))]
 
 
+def check_unpacked(size: int, path: Path, settings: Settings) -> None:
+    if size > (limit := max(settings.max_total_image_bytes, MAX_RATIO * path.stat().st_size)):
+        raise Refused(
+            f"it unpacks to more than {limit:,} bytes, which is the larger of max_total_image_bytes and {MAX_RATIO} "
+            "times its size"
+        )
+
+
 @dataclass
 class _Listing:
-    max_file_bytes: int
-    max_bytes: int
+    path: Path
+    settings: Settings
     _bytes: int = 0
     _members: int = 0
 
     def members(self, archive: Archive, name: str, depth: int) -> Iterator[Member]:
         self._bytes, self._members = self._bytes + archive.size, self._members + len(archive.members)
         check_members(self._members)
-        if self._bytes > self.max_bytes:
-            raise Refused(
-                f"it unpacks to more than {self.max_bytes:,} bytes, which is the larger of max_total_image_bytes and "
-                f"{MAX_RATIO} times its size"
-            )
+        check_unpacked(self._bytes, self.path, self.settings)
         for member in archive.members:
             path = f"{name}/{member}"
             if suffix_of(member) != ".zip":
@@ -49,7 +53,7 @@ class _Listing:
                 continue
             try:
                 check_nesting(depth + 1)
-                inner = Archive(io.BytesIO(archive.read(member, self.max_file_bytes)))
+                inner = Archive(io.BytesIO(archive.read(member, self.settings.max_image_bytes)))
             except Refused as cause:
                 yield path, str(cause)
             else:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Set
 from itertools import islice, takewhile
 from urllib.parse import unquote
@@ -10,7 +11,9 @@ from urllib.parse import unquote
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.cells import fold
 from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header, require_one_table
+from mistral_serve.batch.readers.members import check_unpacked
 from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.documents.archives import Archive
 from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.workbook import RECALCULATE, Cell, Sheet, Workbook
 from mistral_serve.errors import InvalidRequest
@@ -30,6 +33,8 @@ class XlsxTable(Table):
         self._wanted = wanted = job.wanted_columns
         try:
             with self._reading(), self.path.open("rb") as file:
+                if zipfile.is_zipfile(self.path):  # or `Workbook` will say what it is
+                    check_unpacked(Archive(self.path).size, self.path, settings)
                 book = Workbook(file)
                 name, header = _choose_sheet(book, wanted, job.sheet)
                 sheet = book.sheet(name)

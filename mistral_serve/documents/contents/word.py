@@ -56,7 +56,7 @@ class _Word:
             raise Refused("it is in the format Strict Open XML; save it as an ordinary Word document") from None
         self.section = Section()
         self.enclosures: list[Enclosure] = []
-        self._root = cache(lambda part: None if part is None else _xml_of(part))
+        self._root = cache(_xml_of)
         self._styles, self._lists = Styles(self._root(self._part("styles"))), Lists(self._root(self._part("numbering")))
         self._shows_ground = is_on([self._root(self._part("settings"))], "displayBackgroundShape")
         self._notes: dict[str, dict[str, int]] = {kind: {} for kind in _NOTE_MARKS}  # their numbers, by their ids
@@ -249,6 +249,8 @@ class _Word:
 
 
 def _xml_of(part: Any) -> Any:
+    if part is None:
+        return None
     return part.element if hasattr(part, "element") else parse_xml(part.blob)
 
 

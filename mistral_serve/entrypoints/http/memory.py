@@ -2,18 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import FastAPI
 
+from mistral_serve.documents.fetch import decode_in_place
 from mistral_serve.runtime.host import return_freed_memory
+from mistral_serve.schemas import ChatRequest
+from mistral_serve.settings import Settings
 
 QUIET_SECONDS = 1
+LARGE_BODY = 2 << 20  # its pictures take far longer than the pages that a step must then fault in again
+
+
+def keep_only_the_files(body: bytearray, requests: Sequence[ChatRequest], settings: Settings) -> None:
+    """Of a body that was parsed. A scan comes as a body, as base64 text and as bytes, and may wait long."""
+    is_large = len(body) >= LARGE_BODY
+    body.clear()
+    decode_in_place(requests, settings)
+    if is_large:
+        return_freed_memory()
 
 
 @contextlib.asynccontextmanager
 async def return_memory_when_quiet(app: FastAPI) -> AsyncIterator[None]:
-    """Once after each burst, and never during one, whose steps would only have to fault the pages in again."""
+    """Once after each burst, and not during one, whose steps would only have to fault the pages in again."""
 
     async def watch() -> None:
         gone = gone_at_last_trim = 0
