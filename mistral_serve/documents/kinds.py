@@ -89,7 +89,7 @@ def unless_utf_8(data: bytes, charset: str) -> str:
 
 
 def suffix_of(name: str) -> str:
-    return PurePosixPath(name.strip()).suffix.lower()
+    return PurePosixPath(name[-255:].strip()).suffix.lower()
 
 
 def is_named_as_a_document(name: str) -> bool:

@@ -119,5 +119,10 @@ def test_what_a_requests_files_unpack_to_counts_together():
     assert "max_total_image_bytes" in refusal(first, second, max_total_image_bytes=10_000)
 
 
+def test_a_picture_that_cannot_be_shown_is_marked_so_and_half_an_emoji_is_replaced():
+    page = b'+2D0- <img src="data:image/svg+-xml,%3Csvg/%3E">'
+    assert first_text(inline(page, "text/html;charset=utf-7")) == "\ufffd [A picture in a format that cannot be shown]"
+
+
 def test_a_file_that_shows_nothing_is_refused():
     assert refusal(labelled(b"<script>load()</script>", "a.html")) == "the file shows no text and no picture"

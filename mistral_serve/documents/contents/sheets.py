@@ -8,6 +8,7 @@ from openpyxl.utils import range_boundaries
 
 from mistral_serve.documents.contents import drawings, sections
 from mistral_serve.documents.contents.sections import Colour, Section
+from mistral_serve.documents.kinds import shown_name
 from mistral_serve.documents.refusal import Refused
 from mistral_serve.documents.workbook import RECALCULATE, Cell, Sheet, Workbook
 
@@ -16,7 +17,7 @@ def read_sheets(data: bytes) -> Iterator[Section]:
     book = Workbook(io.BytesIO(data))
     illegible = _illegible_styles(book)
     for name in [name for name, visible in book.visible.items() if visible]:
-        section, sheet = Section(f'sheet "{name}"'), book.sheet(name)
+        section, sheet = Section(f'sheet "{shown_name(name)}"'), book.sheet(name)
         _drop_illegible(sheet, illegible)
         texts = [_table(sheet, name), *_drawn(book, name, section)]
         section.text = "\n".join(filter(None, texts))

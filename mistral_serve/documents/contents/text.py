@@ -48,5 +48,5 @@ def _split(text: str, separator: str) -> tuple[int, list[list[str]]]:
         return 0, []
     width, count = next(iter(Counter(len(row) for row in rows if len(row) > 1).most_common(1)), (0, 0))
     header = next((separator.join(row) for row in rows if len(row) == width), "")
-    # The commas of amounts and of prose, as in a file of one column.
-    return (0, []) if separator == "," and re.search(r"\d,\d|, ", header) else (count, rows)
+    is_punctuation = separator == "," and re.search(r"\d,\d|, ", header)  # of amounts or prose, in a single column
+    return (0, []) if is_punctuation or 2 * count < sum(map(any, rows)) else (count, rows)

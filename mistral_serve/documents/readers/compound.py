@@ -4,6 +4,7 @@ A text with its pictures counts as a page. So does each sheet, and each page of 
 """
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,10 @@ from mistral_serve.documents.readers.lanes import InLanes
 from mistral_serve.documents.readers.pdf import Pdf
 from mistral_serve.documents.readers.picture import Picture
 from mistral_serve.documents.readers.tiff import Tiff
+from mistral_serve.schemas.json_text import mend_surrogates
 
 PICTURED: list[type[Reader]] = [Pdf, Tiff, Picture]  # whose every page is a picture
+_LOST = "[A picture in a format that cannot be shown]"
 
 
 @dataclass
@@ -83,15 +86,17 @@ class Compound(InLanes):
                 )
                 for number, page in pages
             ]
-        text, figures = piece.text or "", {}
+        figures = {}
         for number, data in enumerate(piece.files, start=1):
             if kind := next((kind for kind in (Tiff, Picture) if kind.recognizes(data)), None):
                 self.limits.add_pages(1)
                 [page] = await kind(data, self.limits).pages([1])
                 figures[number] = _named(page.pixels, piece)
-            else:  # such as EMF, which only Windows can draw
-                text = text.replace(f"[Picture {number}]", "[A picture in a format that cannot be shown]")
-        return [Page(text, heading=_heading(*piece.within), figures=figures)]
+        lost = {
+            f"[Picture {number}]" for number in range(1, len(piece.files) + 1) if number not in figures
+        }  # such as EMF
+        text = re.sub(r"\[Picture \d+\]", lambda mark: _LOST if mark[0] in lost else mark[0], piece.text or "")
+        return [Page(mend_surrogates(text), heading=_heading(*piece.within), figures=figures)]
 
 
 def _note_on_unread(piece: _Piece) -> str:
