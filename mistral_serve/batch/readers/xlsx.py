@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Set
 from itertools import islice, takewhile
 from urllib.parse import unquote
@@ -10,15 +11,15 @@ from urllib.parse import unquote
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.cells import fold
 from mistral_serve.batch.readers.headers import HEADER_WITHIN, Record, column_names, find_header, require_one_table
+from mistral_serve.batch.readers.members import check_unpacked
 from mistral_serve.batch.readers.table import Row, Table
-from mistral_serve.batch.readers.workbook import Cell, Sheet, Workbook
+from mistral_serve.documents.archives import Archive
 from mistral_serve.documents.limits import Refused
+from mistral_serve.documents.workbook import RECALCULATE, Cell, Sheet, Workbook
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
 
 
 class XlsxTable(Table):
@@ -32,6 +33,8 @@ class XlsxTable(Table):
         self._wanted = wanted = job.wanted_columns
         try:
             with self._reading(), self.path.open("rb") as file:
+                if zipfile.is_zipfile(self.path):  # or `Workbook` will say what it is
+                    check_unpacked(Archive(self.path).size, self.path, settings)
                 book = Workbook(file)
                 name, header = _choose_sheet(book, wanted, job.sheet)
                 sheet = book.sheet(name)
@@ -50,7 +53,7 @@ class XlsxTable(Table):
         self._rows = [row for line, row in sheet.rows.items() if line > header.line]
         if unsolved := [cell.unsolved for row in self._rows for cell in row.values() if cell.unsolved]:
             cells = unsolved[0] + (f" and {len(unsolved) - 1:,} more" if unsolved[1:] else "")
-            log.warning("Formulas with no calculated value are empty in OUTPUT (%s); %s.", cells, _RECALCULATE)
+            log.warning("Formulas with no calculated value are empty in OUTPUT (%s); %s.", cells, RECALCULATE)
 
     def rows(self) -> Iterator[Row]:
         for row in self._rows:
@@ -64,9 +67,7 @@ class XlsxTable(Table):
                 texts[name] = self._linked_file(cell)
             elif fold(name) in self._wanted:
                 if cell.unsolved:
-                    raise InvalidRequest(
-                        name, f"the formula in {cell.unsolved} has no calculated value; {_RECALCULATE}"
-                    )
+                    raise InvalidRequest(name, f"the formula in {cell.unsolved} has no calculated value; {RECALCULATE}")
                 texts[name] = cell.text
         return Row(texts)
 
