@@ -24,6 +24,13 @@ build:
     - pillow==12.3.0
     - pi-heif==1.4.0
     - pypdfium2==5.16.1
+    - python-docx==1.2.0
+    - lxml==6.2.1
+    - openpyxl==3.1.5
+    - tinyhtml5==2.1.0
+    - tinycss2==1.5.1
+    - cssselect2==0.10.1
+    - webencodings==0.6.1
     - httpx2==2.14.0
     - safehttpx==0.2.3
     - inferless==0.2.15

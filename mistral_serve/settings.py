@@ -65,7 +65,7 @@ class Settings(BaseSettings):
     max_pages: int = Field(default=64, ge=1)
     """Pages of all of a request's files together."""
     document_seconds: float = Field(default=30, gt=0)
-    """Time to open a PDF, or to draw one of its pages."""
+    """Time to read a document, or to draw one of its pages."""
     image_fetch_seconds: float = Field(default=15, gt=0)
     """Time to fetch all of a request's images."""
     max_redirects: int = Field(default=5, ge=0)

@@ -100,7 +100,7 @@ def _with_images(messages: list[Message], origins: Origins, urls: list[str]) -> 
     for index in range(len(messages[last].content)):
         place = (*content, index)
         moved[(*content, len(urls) + index)] = origins.get(place, place)
-    turn = messages[last].with_images([Part(type="image", url=url) for url in urls])
+    turn = messages[last].with_images([Part(type="file", url=url) for url in urls])
     return [*messages[:last], turn, *messages[last + 1 :]], origins | moved
 
 

@@ -39,7 +39,7 @@ def test_every_library_that_the_app_can_import_is_pinned():
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
             modules |= {name.partition(".")[0] for name in names}
     libraries = modules - sys.stdlib_module_names - FIXED_BY_A_PIN - {"mistral_serve"}
-    providers = {"cv2": "opencv-python-headless", "PIL": "pillow", "yaml": "pyyaml"}
+    providers = {"cv2": "opencv-python-headless", "docx": "python-docx", "PIL": "pillow", "yaml": "pyyaml"}
 
     assert {name for name in libraries if canonicalize_name(providers.get(name, name)) not in PINS} == set()
 

@@ -16,7 +16,7 @@ from mistral_serve.settings import GENERATION
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the question, or - to read it from stdin")
     parser.add_argument(
-        "--image", action="append", default=[], metavar="PATH_OR_URL", help="a picture or a PDF; may be repeated"
+        "--image", action="append", default=[], metavar="PATH_OR_URL", help="a picture or a document; may be repeated"
     )
     add_request_options(parser)
     add_settings(parser, GENERATION)

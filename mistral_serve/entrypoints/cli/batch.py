@@ -1,4 +1,4 @@
-"""Answer each row of a table, or each PDF or image in a folder.
+"""Answer each row of a table, or each document or picture in a folder.
 
 After a kill or failed rows, run the same command again: it does only what is missing.
 """
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "input",
         type=Path,
         metavar="INPUT",
-        help="a folder, a PDF or a picture; a .xlsx, .csv, .txt, .jsonl or .parquet table with the columns `prompt` "
+        help="a folder or a document; a .xlsx, .csv, .txt, .jsonl or .parquet table with the columns `prompt` "
         "and maybe `image`, or `messages`; or a .jsonl file in OpenAI's Batch format",
     )
     parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .xlsx, .csv, .jsonl or .parquet file")

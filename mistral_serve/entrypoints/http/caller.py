@@ -14,6 +14,7 @@ from fastapi.responses import StreamingResponse
 from mistral_serve.entrypoints.http.body import Uploads, parse_body
 from mistral_serve.entrypoints.http.costs import Scores, check_shared_options
 from mistral_serve.entrypoints.http.keys import Owner
+from mistral_serve.entrypoints.http.memory import keep_only_the_files
 from mistral_serve.entrypoints.http.metrics import Metrics
 from mistral_serve.entrypoints.http.responses import DONE, HEADERS, events, in_pieces
 from mistral_serve.errors import MistralServeError, errors_renamed
@@ -74,6 +75,7 @@ class Caller:
     def _read(self, wire: type[WireFormat]) -> WireFormat:
         body, self._body = self._body, bytearray()  # so that the bytes are let go
         call = wire.read(parse_body(body, self._llm.settings), self._llm)
+        keep_only_the_files(body, call.requests, self._llm.settings)
         check_shared_options(call.requests, self._llm.settings)
         if self._owner:  # here, so that no format can forget it
             call.requests = [self._owner.apart(request) for request in call.requests]
