@@ -31,6 +31,7 @@ class RequestObjects(BaseModel):
     image_urls: Optional[str] = Field(default=None, description="The URL of a picture or a PDF, or a JSON array.")
     messages: Optional[str] = Field(default=None, description="OpenAI messages as JSON, in place of both prompts.")
     json_schema: Optional[str] = Field(default=None, description="A JSON Schema that the answer must fit.")
+    confidence: Optional[bool] = Field(default=None, description="With a schema, score each value of the answer.")
     max_tokens: Optional[int] = Field(default=None, description="Left out, enough for the record of a page.")
     do_sample: Optional[bool] = Field(default=None, description="False is greedy, at any temperature.")
     temperature: Optional[float] = Field(default=None, description="With neither this nor do_sample, it is greedy.")
@@ -48,6 +49,9 @@ class ResponseObjects(BaseModel):
     finish_reason: str = Field(description="stop, length, or in a batched deployment error.")
     prompt_tokens: int
     completion_tokens: int
+    confidence: str = Field(default="", description="If asked for, a JSON object of scores by JSON Pointer.")
+    reasoning: str = Field(default="", description="A reasoning model's thoughts.")
+    model: str = Field(default="", description="As JSON, what `--endpoint` needs to know of the model that answered.")
 
 
 class InferlessPythonModel:

@@ -1,4 +1,4 @@
-"""The base install, from a wheel and from a git URL, in a new environment away from the checkout."""
+"""The base install, from a wheel and from a git URL, and the small one, in new environments away from the checkout."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from testbed.server import serving
+from tests.batch.files import read_xlsx, values
 from tests.mlflow.support import running
 
 ROOT = Path(__file__).parents[1]
@@ -80,3 +82,43 @@ def test_the_commands_work_from_a_base_install(source, tmp_path, request):
     for extra, arguments in {"mlflow": ["mlflow", "log"], "ray": ["batch", "in.csv", "out.csv", "--ray"]}.items():
         done = run(command, *arguments, "--model", "demo", cwd=tmp_path)
         assert (done.returncode, f"`{extra}` extra" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+@pytest.mark.slow
+def test_the_small_install_takes_under_200_mb_and_runs_the_document_job(demo_llm, tmp_path):
+    succeed(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/mistral-serve"
+    succeed(python, "-m", "pip", "install", ROOT / "client", cwd=tmp_path)
+
+    succeed(python, "-m", "pip", "check", cwd=tmp_path)
+    megabytes = int(succeed("du", "-sk", "env", cwd=tmp_path).split()[0]) * 1024 / 1e6  # with pip and the bytecode
+    print(f"{megabytes:.0f} MB")
+    assert megabytes < 200
+
+    job = ["batch", ROOT / "examples/receipts/invoice.pdf", "out.xlsx", "--prompt", "Read this receipt."]
+    job += ["--json-schema", ROOT / "examples/receipts.schema.json", "--confidence", "--temperature", 0]
+    with serving(demo_llm) as url:
+        succeed(command, *job, "--max-tokens", 150, "--endpoint", url, cwd=tmp_path)
+        assert "Paris" in succeed(
+            command,
+            "ask",
+            "What is the capital of France?",
+            "--temperature=0",
+            "--max-tokens=12",
+            "--endpoint",
+            url,
+            cwd=tmp_path,
+        )
+    [row] = values(read_xlsx(tmp_path / "out.xlsx")["results"])
+    assert (row["total"], 0 < row["total_confidence"] <= 1) == (43.87, True)
+
+    lacking = {
+        "--endpoint": [["ask", "Hi", "--model", "demo"], ["serve", "--model", "demo"]],
+        "pip install pyarrow": [[*job[:2], "out.parquet", *job[3:], "--endpoint", url]],
+    }
+    for way_out, commands in lacking.items():
+        for arguments in commands:
+            done = run(command, *arguments, cwd=tmp_path)
+            assert (done.returncode, way_out in done.stderr, "Traceback" in done.stderr) == (1, True, False), (
+                done.stderr
+            )

@@ -1,4 +1,4 @@
-"""What a job is given to answer its requests: an engine in this process, a Ray cluster, or anything else."""
+"""What a job is given to answer its requests: an engine in this process, a Ray cluster, or an endpoint."""
 
 import hashlib
 from collections.abc import Callable, Iterable

@@ -4,4 +4,6 @@ FLAGS: dict[str | int, str] = {
     "max_tokens": "--max-tokens",
     "temperature": "--temperature",
     "json_schema": "--json-schema",
+    "confidence": "--confidence",
+    "endpoint": "--endpoint",
 }

@@ -1,14 +1,20 @@
 """Between the flat fields of app.py's RequestObjects and ResponseObjects, and our request and reply."""
 
-from typing import Any
+import json
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import ConfigDict
 
 from mistral_serve.errors import FieldPath, InvalidRequest
 from mistral_serve.protocols.answer_bounds import bounded, whole_text
 from mistral_serve.protocols.base import Body, Replies, WireFormat
+from mistral_serve.protocols.pointers import by_pointer
+from mistral_serve.protocols.served import Served
 from mistral_serve.schemas import ChatRequest, Integer, Lenient, Message, Number, Part, Text, last_user_turn, validate
 from mistral_serve.schemas.json_text import check_depth, parse_json
+
+if TYPE_CHECKING:
+    from mistral_serve.llm import LLM
 
 # For a place in a ChatRequest, the field that the caller sent it in.
 Origins = dict[FieldPath, FieldPath]
@@ -28,6 +34,7 @@ class FlatFields(Lenient):
     image_urls: Any = None
     messages: Any = None
     json_schema: Any = None
+    confidence: bool | None = None
     max_tokens: Integer | None = None
     do_sample: bool | None = None
     temperature: Number | None = None
@@ -41,6 +48,14 @@ class FlatFields(Lenient):
 
 class FlatRequest(WireFormat):
     """From the fields of RequestObjects, of which any may be missing or None, to those of ResponseObjects."""
+
+    served: Served
+
+    @classmethod
+    def read(cls, body: Body, llm: "LLM") -> "FlatRequest":
+        call = cast(FlatRequest, super().read(body, llm))
+        call.served = Served.of(llm)
+        return call
 
     def parse(self, body: Body) -> list[ChatRequest]:
         given, settings = validate(FlatFields, body), self.settings
@@ -81,6 +96,9 @@ class FlatRequest(WireFormat):
             "finish_reason": reply.finish_reason,
             "prompt_tokens": len(reply.prompt_token_ids),
             "completion_tokens": len(reply.token_ids),
+            "confidence": json.dumps(by_pointer(reply.confidence)) if reply.confidence else "",
+            "reasoning": reply.reasoning,
+            "model": self.served.model_dump_json(),
         }
 
 

@@ -113,11 +113,13 @@ def test_the_response_is_the_python_apis_reply(default_llm):
     response = serving(default_llm).infer(RequestObjects(**fields, **sampling, do_sample=True))
 
     reply = default_llm.chat(messages, **sampling)
+    assert json.loads(response.model)["name"] == default_llm.model_name
     assert response == ResponseObjects(
         generated_text=reply.text,
         finish_reason="length",
         prompt_tokens=len(reply.prompt_token_ids),
         completion_tokens=8,
+        model=response.model,
     )
 
 

@@ -27,12 +27,11 @@ def test_the_pins_are_inside_pyprojects_ranges():
 
 def test_every_library_that_the_app_can_import_is_pinned():
     package = ROOT / "mistral_serve"
-    outer = {"batch", "entrypoints", "protocols"}
+    outer = {"batch", "endpoint", "entrypoints", "protocols"}
     sources = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in outer]
     sources += [package / "entrypoints" / "inferless" / name for name in ("flags.py", "replica.py")]
-    sources += [
-        package / "protocols" / name for name in ("flat_fields.py", "answer_bounds.py", "base.py", "refusals.py")
-    ]
+    protocols = ("flat_fields", "answer_bounds", "base", "pointers", "refusals", "served")
+    sources += [package / "protocols" / f"{name}.py" for name in protocols]
     modules = set(REQUIRED_MODULES)
     for node in (node for path in [ROOT / "app.py", *sources] for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):

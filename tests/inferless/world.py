@@ -19,9 +19,9 @@ ROOT = HERE.parents[1]
 RUNTIME_FILE = "inferless-runtime-config.yaml"
 
 
-def read_pyproject():
+def read_pyproject(folder="."):
     toml = import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")  # pytest brings tomli
-    return toml.loads((ROOT / "pyproject.toml").read_text())
+    return toml.loads((ROOT / folder / "pyproject.toml").read_text())
 
 
 class World:

@@ -7,7 +7,7 @@ import argparse
 import sys
 
 from mistral_serve.entrypoints.cli import terminal
-from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
+from mistral_serve.entrypoints.cli.options import add_endpoint_options, add_request_options, add_settings
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.answer_bounds import whole_text
 from mistral_serve.settings import GENERATION
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image", action="append", default=[], metavar="PATH_OR_URL", help="a picture or a PDF; may be repeated"
     )
     add_request_options(parser)
+    add_endpoint_options(parser)
     add_settings(parser, GENERATION)
 
 
@@ -29,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidRequest("prompt", "it is empty")
     for number, image in enumerate(args.image, start=1):
         conversation.attach(image, f"--image {number}" if len(args.image) > 1 else "--image")
-    with terminal.load(conversation.settings) as llm:
-        request, reply = conversation.say(llm, prompt)
+    with conversation.start() as respond:
+        request, reply = conversation.say(respond, prompt)
     with errors_renamed(lambda error: error.at("--max-tokens")):
         whole_text(request, reply)
 

@@ -8,15 +8,12 @@ import re
 import shlex
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from mistral_serve.entrypoints.cli import terminal
-from mistral_serve.entrypoints.cli.options import add_request_options, add_settings
+from mistral_serve.entrypoints.cli.options import add_endpoint_options, add_request_options, add_settings
+from mistral_serve.entrypoints.cli.responders import Respond
 from mistral_serve.errors import EngineError, InvalidRequest
 from mistral_serve.settings import GENERATION
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 HELP = '''\
 /image PATH_OR_URL  attach an image to your next message
@@ -29,6 +26,7 @@ Ctrl-C              stop an answer'''
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = HELP, argparse.RawDescriptionHelpFormatter
     add_request_options(parser)
+    add_endpoint_options(parser)
     add_settings(parser, GENERATION)
 
 
@@ -38,16 +36,14 @@ def run(args: argparse.Namespace) -> None:
         sys.stdin.reconfigure(errors="replace")  # a stray byte must not end the conversation
     with contextlib.suppress(ImportError):
         import_module("readline")  # gives `input` the arrow keys
-    with terminal.load(conversation.settings) as llm:
+    with conversation.start() as respond:
         terminal.note(HELP)
         while True:
             try:
-                _take(_read_line("> "), conversation, llm)
+                _take(_read_line("> "), conversation, respond)
             except EOFError:
                 return
             except (InvalidRequest, EngineError) as error:
-                if not llm.stats().alive:
-                    raise
                 terminal.note(f"error: {error}")
             except KeyboardInterrupt:
                 if not sys.stdin.isatty():  # nobody is there to go on
@@ -55,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
                 terminal.note("\n[stopped; /exit or Ctrl-D leaves]")
 
 
-def _take(line: str, conversation: terminal.Conversation, llm: "LLM") -> None:
+def _take(line: str, conversation: terminal.Conversation, respond: Respond) -> None:
     command, _, argument = line.rstrip().partition(" ")
     if command in ("/exit", "/quit", "/bye"):
         raise EOFError
@@ -71,7 +67,7 @@ def _take(line: str, conversation: terminal.Conversation, llm: "LLM") -> None:
         raise InvalidRequest(command, "no such command; see /help, or put a space first to send it as text")
     elif text := _read_block(line[3:]) if line.startswith('"""') else line.strip():
         try:
-            conversation.say(llm, text)
+            conversation.say(respond, text)
         except InvalidRequest as error:
             raise InvalidRequest(error.path, f"{error.cause} (/clear starts a new conversation)") from None
 

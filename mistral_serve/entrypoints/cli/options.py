@@ -4,11 +4,14 @@ import argparse
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from mistral_serve.errors import InvalidRequest, SetupError
 from mistral_serve.schemas.json_text import parse_json
 from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mistral_serve.endpoint import Address
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -48,6 +51,40 @@ def read_request_options(args: argparse.Namespace, settings: Settings) -> dict[s
             raise InvalidRequest("--json-schema", f"cannot read {args.json_schema}: {error}") from None
         schema = parse_json(text, "--json-schema", settings.max_json_depth)
     return {"max_tokens": args.max_tokens, "temperature": args.temperature, "json_schema": schema}
+
+
+def add_endpoint_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("a model that runs elsewhere", "Its key is the variable MISTRAL_SERVE_API_KEY.")
+    group.add_argument("--endpoint", metavar="URL", help="a server's /v1 or an Inferless /infer, in place of --model")
+    group.add_argument(
+        "--wait", type=float, default=900, metavar="SECONDS", help="for one that is starting or busy (default: 900)"
+    )
+    group.add_argument("--allow-http", action="store_true", help="send the key to another machine unencrypted")
+    return group
+
+
+def read_endpoint(args: argparse.Namespace, settings: Settings) -> "Address | None":
+    """Variables such as MISTRAL_SERVE_MODEL are about this machine's engine, so only flags count here."""
+    if args.endpoint is None:
+        return None
+    from mistral_serve.checkpoint.hub import HubModel
+    from mistral_serve.endpoint import Address
+
+    for name in ("revision", "base_revision", "quantization", "dtype"):
+        if name in args:
+            raise InvalidRequest(f"--{name.replace('_', '-')}", "the endpoint has its own; set it there")
+    if not args.wait >= 0:
+        raise InvalidRequest("--wait", "it must be 0 or more")
+    model = HubModel.of(settings).name if "model" in args else None
+    return Address.parse(args.endpoint, settings, model, args.wait, args.allow_http)
+
+
+def missing_library(error: ModuleNotFoundError) -> SetupError:
+    """The install from client/ has neither the engine nor Parquet."""
+    if error.name == "pyarrow":
+        return SetupError("Parquet needs a library that is not installed; add it with: pip install pyarrow")
+    way_out = "Give ask, chat or batch an --endpoint, or install all in a clone with: pip install ."
+    return SetupError(f"this needs {error.name}, which is not installed. {way_out}")
 
 
 def require_extra(extra: str) -> None:

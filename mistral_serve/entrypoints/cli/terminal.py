@@ -7,19 +7,17 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 from mistral_serve.documents.limits import Limits, blaming
-from mistral_serve.entrypoints.cli.options import read_request_options, read_settings
+from mistral_serve.entrypoints.cli import responders
+from mistral_serve.entrypoints.cli.options import read_endpoint, read_request_options, read_settings
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.protocols.flags import FLAGS
 from mistral_serve.runtime.blocking import wait_for
 from mistral_serve.schemas import ChatRequest, Part, Reply
-from mistral_serve.settings import Settings
-
-if TYPE_CHECKING:
-    from mistral_serve.llm import LLM
 
 # A terminal would act on these, and a model copies what it reads in a picture or a page.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
@@ -42,16 +40,6 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def load(settings: Settings) -> "LLM":
-    started = time.monotonic()
-    note(f"Loading {settings.model} ...")
-    from mistral_serve.llm import LLM
-
-    llm = LLM(settings)
-    note(f"Loaded in {time.monotonic() - started:.1f} s")
-    return llm
-
-
 class Conversation:
     """The turns of `chat`, or the one of `ask`. Loading takes minutes, so it finds what mistakes it can without."""
 
@@ -60,11 +48,24 @@ class Conversation:
         from mistral_serve.chat.grammar.json_schema import check_schema
 
         self.settings = read_settings(args)
+        self._address = read_endpoint(args, self.settings)
         self._options = read_request_options(args, self.settings)
         self._system = [{"role": "system", "content": args.system}] if args.system else []
         self.clear()
         if (schema := self._request("").json_schema) is not None:
             check_schema(schema, "--json-schema", self.settings.max_json_depth)
+
+    @contextmanager
+    def start(self) -> Iterator[responders.Respond]:
+        if self._address:
+            with responders.remote(self._address, self.settings) as respond:
+                yield respond
+            return
+        started = time.monotonic()
+        note(f"Loading {self.settings.model} ...")
+        with responders.local(self.settings) as respond:
+            note(f"Loaded in {time.monotonic() - started:.1f} s")
+            yield respond
 
     def clear(self) -> None:
         self._history: list[Any] = self._system
@@ -85,10 +86,10 @@ class Conversation:
         self.attached.append(Part.file(data))
         self._files += 1
 
-    def say(self, llm: "LLM", text: str) -> tuple[ChatRequest, Reply]:
+    def say(self, respond: responders.Respond, text: str) -> tuple[ChatRequest, Reply]:
         """A turn that fails or is stopped leaves the history as it was. Its files stay attached for another try."""
         request = self._request(text)
-        reply = _answer(llm, request)
+        reply = _answer(respond, request)
         content = [{"type": "thinking", "thinking": reply.reasoning}, reply.text]
         self._history, self.attached = [*request.messages, {"role": "assistant", "content": content}], []
         return request, reply
@@ -99,29 +100,33 @@ class Conversation:
             return ChatRequest.parse({"messages": [*self._history, turn], **self._options})
 
 
-def _answer(llm: "LLM", request: ChatRequest) -> Reply:
+def _answer(respond: responders.Respond, request: ChatRequest) -> Reply:
     """Stream the answer to stdout, and then say how fast it came. A model's thinking goes to stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale's encoding may lack a letter of the answer. A file or a pipe must get them all.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    started = time.monotonic()
-    with errors_renamed(_as_typed):
-        generation = llm.submit(request)
-    thinking = False
-    try:
-        for delta in generation:
-            _show(delta.reasoning, sys.stderr)
-            thinking = thinking or bool(delta.reasoning)
-            if thinking and (delta.text or delta.finish_reason):
-                thinking = False
-                note("")  # so that the answer starts a line
-            _show(delta.text, sys.stdout)
-    finally:
-        generation.cancel()
-        print(flush=True)
+    started, begun, thinking = time.monotonic(), False, False
 
-    reply = generation.result()
-    _report(reply, generation.timings.tokens, started)
+    def show(reasoning: str, text: str) -> None:
+        nonlocal begun, thinking
+        begun, thinking = True, thinking or bool(reasoning)
+        _show(reasoning, sys.stderr)
+        if thinking and text:
+            thinking = False
+            note("")  # so that the answer starts a line
+        _show(text, sys.stdout)
+
+    try:
+        with errors_renamed(_as_typed):
+            reply, moments = respond(request, show)
+    finally:
+        if thinking:
+            note("")
+        if begun:
+            print(flush=True)
+
+    if reply.token_ids and moments:  # not every server counts
+        _report(reply, moments, started)
     if reply.finish_reason == "length":
         note(f"[cut short by {'--max-tokens' if request.max_tokens else 'the end of the context'}]")
     return reply
@@ -131,9 +136,9 @@ def _show(text: str, stream: TextIO) -> None:
     print(text.translate(_CONTROL_CHARACTERS) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
-def _report(reply: Reply, token_times: Sequence[float], started: float) -> None:
-    count = len(token_times)
-    first, last = token_times[0], token_times[-1]
+def _report(reply: Reply, moments: Sequence[float], started: float) -> None:
+    count = len(reply.token_ids)
+    first, last = moments[0], moments[-1]
     size = "1 token" if count == 1 else f"{count} tokens"
     speed = f", {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
     note(f"[{size}{speed}; the first took {first - started:.1f} s, on a prompt of {len(reply.prompt_token_ids):,}]")

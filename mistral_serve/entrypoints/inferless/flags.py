@@ -25,7 +25,7 @@ def read_flags(flags: Mapping[str, str | None]) -> tuple[dict[str, str], dict[st
             known = ", ".join(f"--{name}" for name in (*FlatFields.model_fields, *SETTINGS))
             raise InvalidRequest(f"--{flag}", f"no such flag; there are {known}")
         if value is None:
-            if name not in ("do_sample", "think"):
+            if name not in ("confidence", "do_sample", "think"):
                 raise InvalidRequest(f"--{flag}", "needs a value")
             value = "true"
         fields[name] = value
