@@ -43,11 +43,11 @@ def write_jobs(folder: Path, rows: int, pages: int, tokens: int) -> dict[str, tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["miniature", "transplant"], default="transplant")
+    parser.add_argument("--model", choices=["miniature", "transplant"], default="miniature")
     parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--pages", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=16, help="in each answer")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(1)
     # With no prefix cache, or a repeat would find its prompts there.

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task, Version
 from mistral_serve.batch.arguments import Job
@@ -13,11 +13,13 @@ from mistral_serve.batch.job import run
 from mistral_serve.batch.links import with_downloads
 from mistral_serve.batch.summary import Summary
 from mistral_serve.errors import EngineError, InvalidRequest, MistralServeError
-from mistral_serve.generation import Generation
-from mistral_serve.llm import LLM
 from mistral_serve.runtime.many import for_each, in_order
 from mistral_serve.runtime.places import Places
 from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:  # `batch` is imported also where the engine is not installed
+    from mistral_serve.generation import Generation
+    from mistral_serve.llm import LLM
 
 LOADERS = 16  # rows whose files are being read or fetched at once: enough to hide the wait, and polite to one host
 
@@ -32,19 +34,21 @@ class Engine:
 
     @contextmanager
     def start(self) -> Iterator[AnswerAll]:
+        from mistral_serve.llm import LLM
+
         with nullcontext(self.llm) if self.llm else LLM(self.settings) as llm:
             yield answering(llm)
 
 
-def run_on(job: Job, llm: LLM) -> Summary:
+def run_on(job: Job, llm: "LLM") -> Summary:
     return run(job, llm.settings, Engine(llm.settings, llm))
 
 
-def answering(llm: LLM) -> AnswerAll:
+def answering(llm: "LLM") -> AnswerAll:
     """Safe to call from several threads, as a Ray worker does. An interrupt cancels the rows under way."""
     loaders = Places(LOADERS)
 
-    async def submit(task: Task) -> tuple[list[Generation], dict[str, Version]]:
+    async def submit(task: Task) -> tuple[list["Generation"], dict[str, Version]]:
         request, links = await with_downloads(await asyncio.to_thread(task.with_files, llm.settings), llm.settings)
         return await llm.submit_choices(request, task.choices), links
 

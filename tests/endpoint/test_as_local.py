@@ -218,24 +218,23 @@ def test_a_wrong_key_stops_the_job_before_any_row(cli, own_server, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
-def test_the_commands_import_none_of_what_the_small_install_leaves_out(own_server, tmp_path):
+def test_the_commands_need_nothing_that_the_small_install_leaves_out(own_server, tmp_path):
+    """A name that is None in `sys.modules` cannot be imported."""
+    hook = read_pyproject("client")["tool"]["hatch"]["metadata"]["hooks"]["custom"]
+    left_out = [name.removesuffix("-py").replace("-", "_") for name in hook["leave-out"]]
     write_documents(tmp_path / "in")
     (tmp_path / "schema.json").write_text('{"type": "boolean"}')
     common = ["--endpoint", own_server, "--json-schema", "schema.json", "--max-tokens", "60"]
-    commands = [["batch", "in/fax.tif", "out.xlsx", "--prompt", "Read", "--per-page", "--confidence"], ["ask", "Hi"]]
+    commands = [["batch", "in/bill.pdf", "out.xlsx", "--prompt", "Read", "--per-page", "--confidence"], ["chat"]]
     code = (
-        "import sys; from importlib.metadata import packages_distributions as owners;"
-        "from mistral_serve.entrypoints.cli import main;"
-        f"assert not any(main([*command, *{common}]) for command in {[*commands, ['chat']]});"
-        "print(*(name for module, names in owners().items() if module in sys.modules for name in names))"
+        f"import sys; sys.modules.update(dict.fromkeys({left_out})); from mistral_serve.entrypoints.cli import main;"
+        f"print([main([*command, *{common}]) for command in {commands}], main(['ask', 'Hi', '--model', 'demo']))"
     )
     environment = {"PYTHONPATH": str(ROOT), "MISTRAL_SERVE_API_KEY": KEY}
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, input="Hi\n", capture_output=True, text=True
     )
 
-    assert done.returncode == 0, done.stderr
-    loaded = {name.lower().replace("_", "-") for name in done.stdout.splitlines()[-1].split()}
-    hook = read_pyproject("client")["tool"]["hatch"]["metadata"]["hooks"]["custom"]
-    left_out = {name.replace("_", "-") for name in hook["leave-out"]}
-    assert ({"torch", "transformers"} <= left_out, "httpx2" in loaded, loaded & left_out) == (True, True, set())
+    assert {"torch", "transformers"} <= set(left_out)
+    assert done.stdout.split() in ([answer, "[0,", "0]", "1"] for answer in ("true", "false")), done.stderr
+    assert "which is not installed. Give ask, chat or batch an --endpoint" in done.stderr

@@ -16,7 +16,7 @@ from tests.support import namespace
 # In a namespace with only loopback, where the port is sure to be free.
 SCRIPT = """
 "$BIN/transformers" serve "$MODEL" --port 8000 --device cpu --dtype float32 >server.log 2>&1 &
-trap 'kill $!' EXIT
+trap 'kill $!; wait' EXIT
 until grep -q 'Uvicorn running' server.log; do kill -0 $! || exit 1; sleep 0.5; done
 ours() { "$BIN/python" -m mistral_serve "$@" --temperature 0 --max-tokens 20 --endpoint http://127.0.0.1:8000/v1; }
 ours ask "What is the capital of France?"
