@@ -33,7 +33,8 @@ OPENAI_OPTIONS = {
 _LACKED = "only a server of mistral-serve has it, and the endpoint is another"
 
 _SEEN = 16  # tokens. Fewer would be a placeholder for the picture, or a count that wavers
-_ALWAYS_FITS = _PICTURE = 4000  # characters, or about 1,000 tokens
+_ALWAYS_FITS = 4000  # characters, or about 1,000 tokens
+_PICTURE = 4000  # in a prompt's size, as characters
 _FILLER = " and" * 4 * _SEEN
 
 

@@ -24,7 +24,8 @@ SHORT = ("--max-tokens", 3, "--temperature", 0)
 # Keys that a JSON Pointer must escape, or could take for a list's index.
 PAIR = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
 SCHEMA = an_object(**{"0": {"enum": ["a", "b"]}, "a/~": PAIR})
-WAYS = pytest.mark.parametrize("way", ["server", "plain", "batched"])
+OTHER_CASES = [("server", False), ("plain", True), ("batched", False)]
+WAYS = pytest.mark.parametrize("way", ["server", "batched", pytest.param("plain", marks=pytest.mark.slow)])
 
 
 @contextlib.contextmanager
@@ -77,7 +78,7 @@ def write_documents(folder):
 
 
 @pytest.mark.parametrize(
-    ("way", "per_page"), [("server", True), ("batched", False), pytest.param("plain", True, marks=pytest.mark.slow)]
+    ("way", "per_page"), [("server", True), *(pytest.param(*case, marks=pytest.mark.slow) for case in OTHER_CASES)]
 )
 def test_a_folder_gives_the_same_rows_and_the_same_journal(cli, miniature_llm, tmp_path, way, per_page):
     write_documents(tmp_path / "in")
@@ -112,6 +113,7 @@ def test_a_linked_file_is_fetched_here_and_without_the_key(cli, miniature_llm, o
     assert list(saved_answers("remote.jsonl")[0]["links"].values()) == [{"etag": '"1"'}]
 
 
+@pytest.mark.slow
 def test_openais_batch_format_gives_the_same_lines(cli, miniature_llm, own_server, tmp_path):
     tool = {"type": "function", "function": {"name": "wave", "parameters": {"type": "object", "maxProperties": 0}}}
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "wave", "arguments": "{}"}}

@@ -40,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N rows")
     parser.add_argument("--ray", action="store_true", help="run on Ray: a local one, or the cluster at RAY_ADDRESS")
     parser.add_argument("--workers", type=int, metavar="N", help="with --ray, how many engines (default: one per GPU)")
-    options.add_endpoint_options(parser).add_argument(
-        "--concurrency", type=int, metavar="N", help="requests at a time (default: what keeps the endpoint busy)"
+    options.add_endpoint_options(parser)
+    parser.add_argument(
+        "--concurrency", type=int, metavar="N", help="with --endpoint, requests at a time (default: its own choice)"
     )
     options.add_settings(parser, GENERATION)
 

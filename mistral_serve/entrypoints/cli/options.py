@@ -53,14 +53,13 @@ def read_request_options(args: argparse.Namespace, settings: Settings) -> dict[s
     return {"max_tokens": args.max_tokens, "temperature": args.temperature, "json_schema": schema}
 
 
-def add_endpoint_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_endpoint_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a model that runs elsewhere", "Its key is the variable MISTRAL_SERVE_API_KEY.")
     group.add_argument("--endpoint", metavar="URL", help="a server's /v1 or an Inferless /infer, in place of --model")
     group.add_argument(
         "--wait", type=float, default=900, metavar="SECONDS", help="for one that is starting or busy (default: 900)"
     )
     group.add_argument("--allow-http", action="store_true", help="send the key to another machine unencrypted")
-    return group
 
 
 def read_endpoint(args: argparse.Namespace, settings: Settings) -> "Address | None":
