@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import statistics
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -43,9 +44,9 @@ def write_jobs(folder: Path, rows: int, pages: int, tokens: int) -> dict[str, tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["miniature", "transplant"], default="miniature")
-    parser.add_argument("--rows", type=int, default=128)
-    parser.add_argument("--pages", type=int, default=16)
+    parser.add_argument("--model", choices=["miniature", "transplant"], default="transplant")
+    parser.add_argument("--rows", type=int, default=48)
+    parser.add_argument("--pages", type=int, default=6)
     parser.add_argument("--tokens", type=int, default=16, help="in each answer")
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
@@ -58,17 +59,20 @@ def main() -> None:
     laptop = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with laptop, tempfile.TemporaryDirectory() as name, LLM(settings) as llm, serving(llm) as url:
         for kind, (rows, job) in write_jobs(folder := Path(name), args.rows, args.pages, args.tokens).items():
-            local, remote = [], []
+            runs = []
             for repeat in range(args.repeats + 1):  # in turns, so that a change in the machine's load meets both
                 limit = None if repeat else 2  # the first only warms both up
                 here, there = (replace(job, output=folder / f"{kind}{repeat}{way}.csv", limit=limit) for way in "ab")
-                local.append(rows / seconds(partial(run_on, here, llm)))
-                remote.append(rows / laptop.submit(seconds_through, url, there).result())
-            one, other = statistics.median(local[1:]), statistics.median(remote[1:])
-            table.append([f"{rows} {kind}", f"{one:.2f}", f"{other:.2f}", f"{other / one:.0%}"])
+                start = time.process_time()
+                local = seconds(partial(run_on, here, llm))
+                middle = time.process_time()
+                remote = laptop.submit(seconds_through, url, there).result()
+                runs.append((rows / local, rows / remote, (time.process_time() - middle) / (middle - start)))
+            one, other, cpu = map(statistics.median, zip(*runs[1:], strict=True))
+            table.append([f"{rows} {kind}", f"{one:.2f}", f"{other:.2f}", f"{other / one:.0%}", f"{cpu:.0%}"])
 
     print(f"{hardware_name()}, 1 thread; the {args.model}, {args.tokens} tokens a row, median of {args.repeats}\n")
-    print_table(["", "local, rows/s", "through the server, rows/s", "of local"], table)
+    print_table(["", "local, rows/s", "through the server", "of local", "the server's CPU time, of local"], table)
 
 
 if __name__ == "__main__":
