@@ -33,8 +33,9 @@ class LLM:
         if not isinstance(settings, Settings | None):
             raise TypeError('LLM takes settings, such as LLM(Settings(model="demo"))')
         self.settings = settings or Settings.parse({})
-        self.model_name, self._codec, self._engine = load(self.settings, self._open_codec)
+        self.model_name, self.fingerprint, self._codec, self._engine = load(self.settings, self._open_codec)
         self.context_length = self._engine.context_length
+        self.longest_side = self._codec.longest_side
         self.loaded_at = int(time.time())
         self._grammars = Grammars(self._codec.vocabulary, self._engine.vocabulary_size)
         self._admission = Admission(self.settings, self._codec, self._grammars, self.context_length)

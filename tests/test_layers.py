@@ -15,7 +15,8 @@ PACKAGE = Path(mistral_serve.__file__).parent
 BELOW = {
     "__main__": {"entrypoints"},
     "entrypoints": {"batch"},
-    "batch": {"protocols"},
+    "batch": {"endpoint"},
+    "endpoint": {"protocols"},
     "protocols": {"llm"},
     "llm": {"admission", "generation"},
     "admission": {"chat", "engine"},
@@ -95,7 +96,7 @@ def test_the_outer_layers_reach_the_engine_only_through_llm_and_entry_points_not
         return module.split(".")[1] if module.startswith("entrypoints.") else None
 
     for module, target in EDGES:
-        if layer(module) in ("entrypoints", "batch", "protocols"):
+        if layer(module) in ("entrypoints", "batch", "endpoint", "protocols"):
             assert layer(target) not in ("admission", "engine", "model", "kernels"), (module, target)
         if entry_point(module) not in (None, "cli"):  # which launches the others
             assert entry_point(target) in (None, entry_point(module)), (module, target)

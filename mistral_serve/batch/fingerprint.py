@@ -13,8 +13,9 @@ from typing import Any
 
 from mistral_serve.batch.confinement import require_fit_for_a_table
 from mistral_serve.batch.prompts import Question
+from mistral_serve.checkpoint.fingerprint import fingerprint_of
 from mistral_serve.checkpoint.hub import PINNED_REVISIONS
-from mistral_serve.checkpoint.locate import Checkpoint, find_checkpoint, folder_fingerprint
+from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.documents.data_urls import data_url, is_data_url, read_data_url
 from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.local_files import read_if_local
@@ -30,11 +31,8 @@ _LABELS = ("model", "user", "metadata", "store", "stream", "stream_options")  # 
 def model_fingerprint(settings: Settings) -> list[Any]:
     if not settings.revision and settings.model in PINNED_REVISIONS:
         # Without asking the hub: where there is no GPU, the default model is refused before any download.
-        model = [settings.model, PINNED_REVISIONS[settings.model]]
-    else:
-        checkpoint = find_checkpoint(settings, weights=False)
-        model = [_version(checkpoint), _version(checkpoint.base)] if checkpoint.base else _version(checkpoint)
-    return [model, settings.quantization, settings.dtype]
+        return [[settings.model, PINNED_REVISIONS[settings.model]], settings.quantization, settings.dtype]
+    return fingerprint_of(find_checkpoint(settings, weights=False), settings)
 
 
 class RowKeys:
@@ -88,12 +86,6 @@ class RowKeys:
             return start.startswith((b"II", b"MM")) and wait_for(count_pages(source, self._settings)) > 1
         except (Refused, InvalidRequest):  # the row will say what is wrong with it
             return True
-
-
-def _version(checkpoint: Checkpoint) -> Any:
-    if checkpoint.revision:
-        return [checkpoint.name, checkpoint.revision]
-    return folder_fingerprint(checkpoint.adapter or checkpoint.folder)
 
 
 def _digest(value: Any) -> str:

@@ -4,9 +4,7 @@ import hashlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.chat.encoders.base import Encoded
@@ -20,7 +18,6 @@ from mistral_serve.chat.tools import choose_tool_format
 from mistral_serve.chat.tools.choice import callable_tools
 from mistral_serve.chat.turns import Picture, Turn, TurnPart, merge
 from mistral_serve.documents.document import Pixels
-from mistral_serve.documents.kinds import shown_name
 from mistral_serve.documents.limits import blaming
 from mistral_serve.documents.reading import Documents
 from mistral_serve.errors import FieldPath, InvalidRequest, too_long
@@ -28,6 +25,9 @@ from mistral_serve.schemas import ChatRequest, TextRequest, Tool
 from mistral_serve.schemas.json_text import parse_json, write_json
 from mistral_serve.schemas.tokens import Grammar, Prompt, PromptImage
 from mistral_serve.settings import Settings
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True)
@@ -129,16 +129,10 @@ class Codec:
             if not isinstance(part, Picture):
                 parts.append(part)
                 continue
-            document = documents[part.field]
-            if name := shown_name(document.name):
-                parts.append(f'File "{name}":')
-            for number, page in document.pages.items():
-                heading = page.heading or (page.text and f"Text of page {number}:")
-                parts.append("\n".join(filter(None, [heading, page.text])))
-                if page.pictures and not self._encoder.image_format:
+            for shown in documents[part.field].shown():
+                if not isinstance(shown, str) and not self._encoder.image_format:
                     raise InvalidRequest(part.field, "this model reads text only, so it cannot take an image")
-                for figure in page.pictures:
-                    parts += [f"Picture {figure}:" if figure else "", _PagePicture(part.field, number, figure)]
+                parts.append(shown if isinstance(shown, str) else _PagePicture(part.field, *shown))
         return replace(turn, parts=parts)
 
     def _refuse_if_far_too_long(
@@ -186,6 +180,8 @@ def _with_pictures(encoded: Encoded, image_format: ImageFormat, documents: Docum
     return Prompt(token_ids, tuple(images))
 
 
-def _load(image_format: ImageFormat, pixels: Pixels, field: FieldPath) -> np.ndarray:
+def _load(image_format: ImageFormat, pixels: Pixels, field: FieldPath) -> "np.ndarray":
+    import numpy as np  # only here, since the install without the engine imports `chat` and has no numpy
+
     with blaming(field):
         return np.ascontiguousarray(image_format.pixels(pixels.decode(), pixels.size))

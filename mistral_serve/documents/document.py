@@ -1,12 +1,13 @@
 """What a file shows the model, and what a reader for a kind of file must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
 
+from mistral_serve.documents.kinds import shown_name
 from mistral_serve.documents.limits import Limits
 
 Size = tuple[int, int]  # width, height
@@ -39,6 +40,19 @@ class Document:
     name: str  # as the caller gave it, if at all
     digest: bytes  # of the bytes that were read
     pages: dict[int, Page]  # by their numbers, from 1. A plain picture is one page
+
+    def shown(self) -> Iterator[str | tuple[int, int]]:
+        """What the model is given, in order: texts, and pictures by their page and their key in its `pictures`."""
+        if name := shown_name(self.name):
+            yield f'File "{name}":'
+        for number, page in self.pages.items():
+            heading = page.heading or (page.text and f"Text of page {number}:")
+            if text := "\n".join(filter(None, [heading, page.text])):
+                yield text
+            for figure in page.pictures:
+                if figure:
+                    yield f"Picture {figure}:"
+                yield number, figure
 
     async def check(self) -> None:
         # One at a time, so that requests take turns, and a picture whose caller has left is never begun.

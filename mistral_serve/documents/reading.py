@@ -33,13 +33,13 @@ async def read_documents(request: ChatRequest, settings: Settings, longest_side:
             if part in known:
                 limits.add_pages(len(known[part].pages))
             else:
-                data = _as_sent(files[part.source], part)
+                data = as_sent(files[part.source], part)
                 known[part] = await read_document(data, limits, part.name, part.page, request.cache_salt)
         documents[field] = known[part]
     return documents
 
 
-def _as_sent(data: bytes, part: Part) -> bytes:
+def as_sent(data: bytes, part: Part) -> bytes:
     """A client that fetched a login page in place of a picture may pass it on with its true label."""
     return bytes(data) if part.for_picture and label_of(data).startswith(HTML) else data
 

@@ -14,7 +14,7 @@ from mistral_serve.errors import InvalidRequest
 from mistral_serve.protocols.flat_fields import FlatFields
 from mistral_serve.protocols.pointers import by_path
 from mistral_serve.protocols.served import Served
-from mistral_serve.schemas import ChatRequest, Reply, Text
+from mistral_serve.schemas import ChatRequest, Reply, Text, ThinkingRequest
 from mistral_serve.settings import Settings
 
 PLAIN, BATCHED = [1], [1, 1]  # the shape of every input, which the platform fixes for each deployment
@@ -74,6 +74,8 @@ class Deployment(Endpoint):
 
     def require(self, request: ChatRequest, choices: int = 1) -> None:
         others = request.model_dump(exclude=set(FlatFields.model_fields), exclude_defaults=True)
+        if isinstance(request, ThinkingRequest):
+            others["reasoning_effort"] = True
         for name in ["n"] if choices > 1 else others:
             raise InvalidRequest(name, "the Inferless app has no field for it", "unsupported_value")
         if request.confidence and not self._served:

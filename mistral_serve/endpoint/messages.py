@@ -9,7 +9,7 @@ from mistral_serve.documents.data_urls import data_url
 from mistral_serve.documents.document import Document, Pixels
 from mistral_serve.documents.fetch import fetch_files, file_parts
 from mistral_serve.documents.limits import Limits, blaming
-from mistral_serve.documents.reading import read_document
+from mistral_serve.documents.reading import as_sent, read_document
 from mistral_serve.errors import FieldPath
 from mistral_serve.schemas import ChatRequest, Message, Part
 from mistral_serve.settings import Settings
@@ -27,12 +27,13 @@ async def write_messages(
     files, limits = await fetch_files(request, settings), Limits(settings, longest_side or USUAL_SIDE)
     written: dict[FieldPath, list[Json]] = {}
     for field, part in file_parts(request).items():
+        data = as_sent(files[part.source], part)
         if reads_files and not part.page:
             name = {"filename": part.name} if part.name else {}
-            written[field] = [{"type": "file", "file": {"file_data": data_url(files[part.source]), **name}}]
+            written[field] = [{"type": "file", "file": {"file_data": data_url(data), **name}}]
             continue
         with blaming(field):
-            document = await read_document(files[part.source], limits, part.name, part.page)
+            document = await read_document(data, limits, part.name, part.page)
             # Our own encoder must do the shrinking, or the model would see other pixels than in a local run.
             written[field] = await asyncio.to_thread(_pages, document, None if reads_files else limits.longest_side)
 
@@ -54,14 +55,12 @@ def picture_part(png: bytes) -> Json:
 
 
 def _pages(document: Document, shrink_to: int | None) -> list[Json]:
-    """As the codec puts them before the model."""
-    parts: list[Json] = []
-    for number, page in document.pages.items():
-        if page.text:
-            parts.append({"type": "text", "text": f"Text of page {number}:\n{page.text}"})
-        if page.pixels:
-            parts.append(picture_part(_png(page.pixels, shrink_to)))
-    return parts
+    return [
+        {"type": "text", "text": shown}
+        if isinstance(shown, str)
+        else picture_part(_png(document.pages[shown[0]].pictures[shown[1]], shrink_to))
+        for shown in document.shown()
+    ]
 
 
 def _png(pixels: Pixels, shrink_to: int | None) -> bytes:

@@ -11,7 +11,7 @@ from mistral_serve.endpoint.connection import Connection
 from mistral_serve.endpoint.failures import Failure
 from mistral_serve.endpoint.messages import Json, Origins, write_messages
 from mistral_serve.protocols.served import Served, system_fingerprint
-from mistral_serve.schemas import AllowedTools, ChatRequest, Reply, Tool
+from mistral_serve.schemas import AllowedTools, ChatRequest, Reply, ThinkingRequest, Tool
 from mistral_serve.settings import Settings
 
 ROUTE = "/chat/completions"
@@ -75,6 +75,8 @@ def write_options(request: ChatRequest, choices: int, stream: bool) -> Json:
         body["tools"] = list(map(_function, request.tools))
     if request.tool_choice != "auto":
         body["tool_choice"] = _tool_choice(request.tool_choice)
+    if isinstance(request, ThinkingRequest):
+        body["reasoning_effort"] = "medium"  # our engine thinks alike at each
     if choices > 1:
         body["n"] = choices
     return body | ({"stream": True, "stream_options": {"include_usage": True}} if stream else {})

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mistral_serve.checkpoint.files import reading_ahead
+from mistral_serve.checkpoint.fingerprint import fingerprint_of, fingerprint_on_volume
 from mistral_serve.checkpoint.locate import Checkpoint, fetch_weights, find_checkpoint
 from mistral_serve.checkpoint.prepared.manifest import check_prepared, likely_prepared_files
 from mistral_serve.errors import SetupError
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
 Chat = TypeVar("Chat")
 
 
-def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> tuple[str, Chat, "EngineThread"]:
-    """The model's name, what `read_chat_format` makes of its folder and name, and its engine."""
+def load(
+    settings: Settings, read_chat_format: Callable[[Path, str], Chat]
+) -> tuple[str, list[Any], Chat, "EngineThread"]:
+    """The model's name and fingerprint, what `read_chat_format` makes of its folder and name, and its engine."""
     # Not original weights. They would wait minutes for the quantizer, and a host drops cached pages that lie unused.
     with reading_ahead(likely_prepared_files(settings)):
         # These import torch.
@@ -42,6 +45,7 @@ def load(settings: Settings, read_chat_format: Callable[[Path, str], Chat]) -> t
             raise too_little_memory(shortfall)
 
         folder = prepared_folder(checkpoint, settings) if settings.prepared_dir else fetch_weights(checkpoint, settings)
+        fingerprint = (fingerprint_on_volume if settings.prepared_dir else fingerprint_of)(checkpoint, settings)
         if folder != checkpoint.folder:
             checkpoint = Checkpoint(checkpoint.name, None, folder)
-        return checkpoint.name, chat, start_engine(read_matrices(checkpoint, settings), settings)
+        return checkpoint.name, fingerprint, chat, start_engine(read_matrices(checkpoint, settings), settings)

@@ -11,6 +11,8 @@ from typing_extensions import NotRequired, TypedDict
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.protocols.base import Body, Event, Replies, WireFormat
 from mistral_serve.protocols.misspellings import refuse_misspellings
+from mistral_serve.protocols.pointers import by_pointer
+from mistral_serve.protocols.served import system_fingerprint
 from mistral_serve.protocols.unsupported import (
     THINKING_OFF,
     THINKING_ON,
@@ -139,6 +141,7 @@ class Completion(TypedDict):
     model: str
     choices: list[Choice]
     usage: Usage
+    system_fingerprint: NotRequired[str]
 
 
 class Chat(WireFormat):
@@ -177,6 +180,9 @@ class Chat(WireFormat):
 
     def whole(self, replies: Replies) -> dict[str, Any]:
         return completion(self.model_name, replies[0])
+
+    async def answer(self, llm: Any, generate: Any) -> dict[str, Any]:
+        return await super().answer(llm, generate) | {"system_fingerprint": system_fingerprint(llm.fingerprint)}
 
     def opening(self) -> list[Event]:
         return [self._chunk(choice, {"role": "assistant", "content": ""}) for choice in range(self.choices)]
@@ -224,10 +230,7 @@ def _inside_function(path: FieldPath) -> FieldPath:
 
 
 def _confidence(confidence: Confidence | None) -> dict[str, Any]:
-    def pointer(path: FieldPath) -> str:
-        return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
-
-    return {"confidence": {pointer(path): value for path, value in confidence.items()}} if confidence else {}
+    return {"confidence": by_pointer(confidence)} if confidence else {}
 
 
 def _message(reply: Reply) -> AnswerMessage:

@@ -1,11 +1,12 @@
 """The loaded model, as OpenAI's, Mistral's and vLLM's clients each expect to find it described."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
 from mistral_serve.llm import LLM
 from mistral_serve.protocols.base import WireFormat
+from mistral_serve.protocols.served import Served
 
 
 class Capabilities(TypedDict):
@@ -24,6 +25,7 @@ class ModelCard(TypedDict):
     max_context_length: int
     type: Literal["base"]
     capabilities: Capabilities
+    mistral_serve: dict[str, Any]  # for `--endpoint`
 
 
 class ModelList(TypedDict):
@@ -49,6 +51,7 @@ class Model(WireFormat):
             max_context_length=llm.context_length,
             type="base",
             capabilities=can,
+            mistral_serve=Served.of(llm).model_dump(),
         )
 
 

@@ -3,15 +3,17 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
     # Decodes the file to float32 [3, height, width], normalized for the vision tower. That is up to 28 MB, so the
     # engine calls it, outside its own thread, only for the few pictures that are about to run.
-    load_pixels: Callable[[], np.ndarray]
+    load_pixels: Callable[[], "np.ndarray"]
     positions: list[int]  # rising indices of the prompt tokens whose embeddings its features replace
     digest: bytes  # of the picture's content: pictures of one size have the same token ids
 

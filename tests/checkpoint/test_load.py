@@ -120,7 +120,7 @@ def test_only_the_loader_reads_original_weights(folder):
 
     def bytes_asked_for():
         before = psutil.Process().io_counters().read_chars
-        load(Settings(model=str(folder), device="cpu", kv_cache_tokens=256), lambda *_: None)[2].close()
+        load(Settings(model=str(folder), device="cpu", kv_cache_tokens=256), lambda *_: None)[-1].close()
         return psutil.Process().io_counters().read_chars - before
 
     bytes_asked_for()  # which imports

@@ -71,6 +71,7 @@ def assert_same_job(cli, llm, url, *arguments):
 def write_documents(folder):
     folder.mkdir()
     (folder / "bill.pdf").write_bytes(documents.strip_pdf("One", "Two"))
+    (folder / "notes.txt").write_text("Grüße", encoding="utf-16")
     (folder / "cut.png").write_bytes(pictures.encoded(pictures.noise(30, 30))[:900])
     pictures.noise(40, 30).save(folder / "fax.tif", save_all=True, append_images=[pictures.noise(30, 50, seed=1)])
     pictures.noise(50, 30, seed=2).save(folder / "März.jpg")
@@ -89,7 +90,7 @@ def test_a_folder_gives_the_same_rows_and_the_same_journal(cli, miniature_llm, t
         rows = assert_same_job(cli, miniature_llm, url, "in", *flags)
 
     assert [row["error"][:35] for row in rows if row["error"]] == ["image cut.png: the image is cut off"]
-    assert len({round(row["confidence"], 4) for row in rows if not row["error"]}) == (5 if per_page else 3)
+    assert len({round(row["confidence"], 4) for row in rows if not row["error"]}) == (6 if per_page else 4)
 
 
 @WAYS
@@ -124,6 +125,7 @@ def test_openais_batch_format_gives_the_same_lines(cli, miniature_llm, own_serve
         line("choices", n=2, temperature=5, seed=1, top_k=9, logit_bias={"1500": 2}, logprobs=True, top_logprobs=2),
         line("tool", tools=[tool], tool_choice=tool, parallel_tool_calls=False, max_tokens=60),
         line("history", messages=history, tools=[tool], tool_choice="none"),
+        line("effort", reasoning_effort="high"),
         line("too long", max_completion_tokens=10**6),
         line("bad tool", tools=[{"name": "a", "strict": True, "parameters": {"type": "sandwich"}}]),
     ]
@@ -142,7 +144,7 @@ def test_openais_batch_format_gives_the_same_lines(cli, miniature_llm, own_serve
     cli("batch", "in.jsonl", "remote.jsonl", *SHORT, "--endpoint", own_server)
 
     assert alike(results("remote.jsonl"), results("local.jsonl")), (results("remote.jsonl"), results("local.jsonl"))
-    assert [each["response"]["status_code"] for each in results("remote.jsonl")] == [200] * 4 + [400] * 2
+    assert [each["response"]["status_code"] for each in results("remote.jsonl")] == [200] * 4 + [400] * 3
 
 
 def test_what_the_app_has_no_field_for_fails_its_line_by_name(cli, miniature_llm, tmp_path):

@@ -1,11 +1,13 @@
 """Inferless's and MLflow's formats. The Python API is the oracle."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 
 from mistral_serve import LLM
 from mistral_serve.entrypoints import inferless
+from mistral_serve.protocols.served import Served
 from testbed import pictures, scripted
 from tests.http.helpers import HELLO, INFER, INVOCATIONS, SHORT, events, inputs, refusal, served, user
 
@@ -26,6 +28,9 @@ def test_a_deployments_call_works_under_any_name(http, miniature_llm, path):
             finish_reason="length",
             prompt_tokens=len(expected.prompt_token_ids),
             completion_tokens=6,
+            confidence="",
+            reasoning="",
+            model=Served.of(miniature_llm).model_dump_json(),
         )["inputs"],
     }
 
@@ -34,7 +39,8 @@ def test_images_and_schemas_work_as_in_the_app(http, miniature_llm):
     fields = {"image_urls": pictures.data_url(pictures.noise(30, 30)), "json_schema": '{"enum": ["a", "b"]}'}
     outputs = http.post(INFER, json=inputs(**fields)).json()["outputs"]
 
-    assert {output["name"]: output["data"][0] for output in outputs} == inferless.answer(miniature_llm, fields)
+    in_the_app = inferless.answer(miniature_llm, fields) | {"model": ANY}  # which takes fewer requests at once
+    assert {output["name"]: output["data"][0] for output in outputs} == in_the_app
     assert json.loads(outputs[0]["data"][0]) in ("a", "b")
 
 

@@ -34,7 +34,8 @@ def lending(llm):
     def load(settings, read_chat_format):
         asked, loaded = (each.model_dump(exclude=OUTSIDE_THE_ENGINE) for each in (settings, llm.settings))
         assert asked == loaded, "these settings need another engine"
-        return llm.model_name, Codec(find_checkpoint(settings, weights=False).folder, settings), _Borrowed(llm._engine)
+        codec = Codec(find_checkpoint(settings, weights=False).folder, settings)
+        return llm.model_name, llm.fingerprint, codec, _Borrowed(llm._engine)
 
     with mock.patch("mistral_serve.llm.load", load):
         yield

@@ -7,12 +7,14 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from PIL import Image
 
 from mistral_serve.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Size = tuple[int, int]  # width, height
 
@@ -25,7 +27,7 @@ class ImageFormat(ABC):
     def token_ids(self, size: Size) -> list[int]: ...
 
     @abstractmethod
-    def pixels(self, image: Image.Image, size: Size) -> np.ndarray:
+    def pixels(self, image: Image.Image, size: Size) -> "np.ndarray":
         """float32 [3, height, width]. `size` is the one that gave the tokens; a huge image arrives already shrunk."""
 
     @abstractmethod
@@ -47,7 +49,7 @@ class Pixtral(ImageFormat):
         rows = row * (height // self._cell)
         return [*rows[:-1], self._end_id]
 
-    def pixels(self, image: Image.Image, size: Size) -> np.ndarray:
+    def pixels(self, image: Image.Image, size: Size) -> "np.ndarray":
         from mistral_common.tokens.tokenizers.image import transform_image
 
         return transform_image(image, self._stretched(size))
@@ -75,7 +77,7 @@ class TransformersPixtral(Pixtral):
         super().__init__(ids, cell, longest_side)
         self._processor = _Processor(folder)
 
-    def pixels(self, image: Image.Image, size: Size) -> np.ndarray:
+    def pixels(self, image: Image.Image, size: Size) -> "np.ndarray":
         # The processor would round a thin strip down to nothing, and might give a shrunk image another grid.
         if image.size != size or 0 in self._fitted(size):
             image = image.resize(self._stretched(size), Image.Resampling.BICUBIC)
@@ -100,7 +102,7 @@ class Idefics3(ImageFormat):
     def token_ids(self, size: Size) -> list[int]:
         return self._token_ids
 
-    def pixels(self, image: Image.Image, size: Size) -> np.ndarray:
+    def pixels(self, image: Image.Image, size: Size) -> "np.ndarray":
         return self._processor(image, do_image_splitting=False)[0, 0]
 
     def prepare(self) -> None:
@@ -127,6 +129,6 @@ class _Processor:
                     raise InvalidRequest("messages", cause) from error
             return self._loaded
 
-    def __call__(self, image: Image.Image, **options: Any) -> np.ndarray:
+    def __call__(self, image: Image.Image, **options: Any) -> "np.ndarray":
         processor = self.load()
         return processor(image, return_tensors="pt", **options)["pixel_values"].numpy()

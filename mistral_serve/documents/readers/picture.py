@@ -1,4 +1,7 @@
-"""From an image file to the picture that a person sees in it: upright, 8-bit RGB, on a ground that shows it."""
+"""From an image file to the picture that a person sees in it: upright, 8-bit RGB, on a ground that shows it.
+
+With Pillow alone, since numpy would be a third of the install without the engine.
+"""
 
 import contextlib
 import io
@@ -6,12 +9,11 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, cast
 
-import numpy as np
 from pi_heif import HeifImageFile
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageMath, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
@@ -138,20 +140,27 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep gray. Pillow's own conversion clips it, which leaves a 16-bit scan blank."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    tags, alpha = getattr(image, "tag_v2", {}), None
     if image.mode.startswith("I;16"):
-        gray = (values >> (tags.get(BITSPERSAMPLE, [16])[0] - 8)).astype(np.uint8)
-    else:  # 32 bits have no customary white, so viewers stretch the values
-        levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-        levels -= levels.min(initial=0)
-        levels *= 255 / levels.max(initial=1)
-        gray = levels.round(out=levels).astype(np.uint8)
+        values, spare_bits = image.convert("I"), tags.get(BITSPERSAMPLE, [16])[0] - 8
+        gray = values.point([value >> spare_bits for value in range(1 << 16)], "L")
+        if (clear := image.info.get("transparency")) is not None:
+            alpha = values.point([255 * (value != clear) for value in range(1 << 16)], "L")
+    else:
+        gray = _stretched(image.convert("F"))
     if tags.get(PHOTOMETRIC_INTERPRETATION) == 0:  # white is zero, which Pillow heeds only up to 8 bits
-        np.invert(gray, out=gray)
-    if "transparency" in image.info:
-        alpha = np.where(values == image.info["transparency"], np.uint8(0), np.uint8(255))
-        return Image.fromarray(np.dstack([gray, alpha]))
-    return Image.fromarray(gray)
+        gray = ImageChops.invert(gray)
+    return Image.merge("LA", [gray, alpha]) if alpha else gray
+
+
+def _stretched(levels: Image.Image) -> Image.Image:
+    """32 bits have no customary white, so viewers stretch the values."""
+    not_finite = ImageMath.lambda_eval(lambda given: (given["x"] * 0 != 0) * 255, x=levels)
+    levels.paste(0, mask=not_finite.convert("L"))
+    least, most = cast(tuple[float, float], levels.getextrema())
+    black = min(least, 0)
+    scale = 255 / max(most - black, 1)
+    return levels.point(lambda level: (level - black) * scale + 0.5).convert("L")
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
@@ -171,9 +180,10 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 def _ground_for(image: Image.Image) -> str:
     """White, unless light shapes border on the clear part, as the letters of a logo for a dark page do."""
     sample = image.resize((min(image.width, 1024), min(image.height, 1024)), Image.Resampling.NEAREST)
-    gray, clear = np.asarray(sample.convert("L")), np.asarray(sample.getchannel("A")) < 32
-    around = np.pad(clear, 1)
-    outline = ~clear & (around[:-2, 1:-1] | around[2:, 1:-1] | around[1:-1, :-2] | around[1:-1, 2:])
-    if (gray[outline] > 224).sum() <= 0.02 * outline.sum():
+    gray, clear = sample.convert("L"), sample.getchannel("A").point(lambda alpha: 255 * (alpha < 32))
+    steps = [(0, 1), (0, -1), (1, 0), (-1, 0)]
+    beside_clear = reduce(ImageChops.lighter, (clear.crop((x, y, x + clear.width, y + clear.height)) for x, y in steps))
+    outline = gray.histogram(ImageChops.subtract(beside_clear, clear))
+    if sum(outline[225:]) <= 0.02 * sum(outline):
         return "white"
-    return "gray" if (gray[~clear] < 64).any() else "black"
+    return "gray" if any(gray.histogram(ImageChops.invert(clear))[:64]) else "black"

@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from mistral_serve import __version__
+from mistral_serve.entrypoints.cli.options import missing_library
 from mistral_serve.errors import MistralServeError
 
 COMMANDS = ("ask", "chat", "serve", "keys", "batch", "prepare", "check", "plan", "deploy", "mlflow")
@@ -37,6 +38,9 @@ def main(argv: list[str] | None = None) -> int:
         return args.run(args) or 0
     except MistralServeError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        print(f"error: {missing_library(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
