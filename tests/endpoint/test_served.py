@@ -16,7 +16,7 @@ from mistral_serve.settings import DEFAULT_MODEL
 
 def test_a_volumes_copy_is_the_model_that_it_was_made_from(tmp_path):
     source = Checkpoint(DEFAULT_MODEL, PINNED_REVISIONS[DEFAULT_MODEL], tmp_path / "hub")
-    write_manifest(tmp_path, recipe_for(source, "nf4", "bfloat16"), "main")
+    write_manifest(tmp_path, recipe_for(source, "nf4", "bfloat16"), "main", "searched")
 
     first, later = (
         fingerprint_on_volume(each, Settings()) for each in (source, Checkpoint(source.name, None, tmp_path))
