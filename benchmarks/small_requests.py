@@ -36,6 +36,11 @@ def cases() -> Iterator[tuple[str, str, Any]]:
     yield "errors, prompt", COMPLETIONS, {"prompt": [None] * 300_000}
     yield "errors, include", "/v1/responses", {"input": "a", "include": [0] * 300_000}
     yield "errors, inputs", "/v2/models/a/infer", {"inputs": [{"name": f"a{n}", "data": 1} for n in range(300_000)]}
+    yield "items, origins", "/v1/responses", {"input": [{}] * 490_000}
+    blocks: list[Any] = [{"type": "text", "text": ""}] * 100_000
+    for _ in range(90):
+        blocks = [{"type": "search_result", "title": "", "source": "", "content": blocks}]
+    yield "depth, blocks", "/v1/messages", {"max_tokens": 1, "messages": [{"role": "user", "content": blocks}]}
     yield "n alone", CHAT, ASK | {"n": 128, "max_tokens": 4}
     yield "n, stop", CHAT, ASK | {"n": 128, "max_tokens": 4, "stop": stops}
     yield "n, tools", CHAT, ASK | {"n": 128, "tools": tools}

@@ -1,11 +1,13 @@
 """For formats that are rewritten as a chat request, so that all answer alike."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from mistral_serve.errors import FieldPath, InvalidRequest
+from mistral_serve.schemas.request import too_many_parts
 
 Item = dict[str, Any]
 
@@ -15,8 +17,18 @@ class Rewriting:
     """The chat request's messages and tools, and where the caller wrote each thing in it."""
 
     origins: dict[FieldPath, FieldPath]
+    max_parts: int
     messages: list[Item] = field(default_factory=list)
     tools: list[Item] = field(default_factory=list)
+    _parts_read: int = 0
+
+    def parts_at(self, value: Any, *path: str | int) -> Iterator[tuple[Item, FieldPath]]:
+        """Like `objects_at`, within `max_parts`. A part's origin is far larger than the part, the more so if nested."""
+        parts = objects_at(value, *path)
+        self._parts_read += len(value)
+        if self._parts_read > self.max_parts:
+            raise too_many_parts(str(path[0]), self.max_parts)
+        return parts
 
     def add_message(self, message: Item, origin: FieldPath, within: dict[FieldPath, FieldPath] | None = None) -> None:
         """`within` has the origins of those of its fields that are not under the same name at `origin`."""
@@ -38,11 +50,11 @@ class Rewriting:
         return error.at(*path)
 
 
-def objects_at(value: Any, *path: str | int) -> list[tuple[Item, FieldPath]]:
+def objects_at(value: Any, *path: str | int) -> Iterator[tuple[Item, FieldPath]]:
     """The objects of a list that the caller sent, each with its path."""
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise InvalidRequest(path, "must be a list of objects")
-    return [(each, (*path, index)) for index, each in enumerate(value)]
+    return ((each, (*path, index)) for index, each in enumerate(value))
 
 
 def arguments_so_far(text: str) -> Any:

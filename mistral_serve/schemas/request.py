@@ -138,12 +138,13 @@ def check_parts(request: ChatRequest | Mapping[str, Any], max_parts: int) -> Non
     for message in messages:
         count += max(1, len(_list_in(message, "content")) + len(_list_in(message, "tool_calls")))
         if count > max_parts:
-            raise InvalidRequest(
-                "messages",
-                f"the request has more than {max_parts:,} messages, parts of messages and tools (max_parts); "
-                "send fewer, or join them",
-                code="context_length_exceeded",
-            )
+            raise too_many_parts("messages", max_parts)
+
+
+def too_many_parts(field: str, max_parts: int) -> InvalidRequest:
+    cause = f"the request has more than {max_parts:,} messages, parts of messages and tools (max_parts)"
+    code = None if field == "tools" else "context_length_exceeded"  # at which an agent shortens its history
+    return InvalidRequest(field, f"{cause}; send fewer, or join them", code)
 
 
 def _list_in(value: Any, name: str) -> Sequence[Any]:

@@ -12,6 +12,8 @@ from mistral_serve.entrypoints.http import costs
 from mistral_serve.protocols.chat import ChatCompletionRequest
 from mistral_serve.protocols.flat_fields import FlatFields
 from mistral_serve.protocols.formats import FORMATS
+from mistral_serve.protocols.messages import Messages
+from mistral_serve.protocols.responses import Responses
 from mistral_serve.protocols.responses.request import ResponsesRequest
 from mistral_serve.protocols.tables import Table
 from tests.http.helpers import CHAT, HELLO, INVOCATIONS, SHORT, events, refusal, schema_format, served
@@ -55,6 +57,28 @@ def test_every_list_of_every_format_stops_at_its_first_mistake(wire):
 
     assert collections
     assert [each for each in collections if not each.get("fail_fast")] == []
+
+
+UNREAD = [{"type": "unknown"}] * 11  # which would be refused for that, if any were looked at
+FOUND = {"type": "search_result", "title": "", "source": "", "content": UNREAD}
+SPACE = {"type": "namespace", "name": "a", "tools": UNREAD}
+
+
+@pytest.mark.parametrize(
+    ("wire", "field", "value"),
+    [
+        (Messages, "system", UNREAD),
+        (Messages, "messages", [{"role": "user", "content": [{"type": "tool_result", "content": [FOUND]}]}]),
+        (Responses, "input", UNREAD),
+        (Responses, "input", [{"type": "additional_tools", "tools": [SPACE]}]),
+        (Responses, "tools", [SPACE]),
+    ],
+)
+def test_parts_are_counted_at_any_depth_before_they_are_rewritten(wire, field, value):
+    body = {"input": "Q"} if wire is Responses else {"messages": HELLO, "max_tokens": 1}
+
+    with pytest.raises(InvalidRequest, match=f"^{field}: .*max_parts"):
+        wire(body | {field: value}, Settings(max_parts=10))
 
 
 def test_choices_share_one_bias(miniature_llm):

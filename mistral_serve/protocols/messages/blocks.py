@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mistral_serve.errors import FieldPath, InvalidRequest
-from mistral_serve.protocols.rewriting import Item, Rewriting, objects_at
+from mistral_serve.protocols.rewriting import Item, Rewriting
 from mistral_serve.protocols.unsupported import unsupported
 
 Placed = tuple[Item, FieldPath]  # with where the caller wrote it
@@ -32,7 +32,7 @@ class History:
         """A user's turn may hold tools' results, each of which is a message of its own."""
         parts: list[Placed] = []
         calls: list[Placed] = []
-        blocks = _blocks(content, (*path, "content"))
+        blocks = self._blocks(content, (*path, "content"))
         for block, place in blocks:
             if block.get("type") == "tool_use" and role == "assistant":
                 call = {"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")}
@@ -54,7 +54,10 @@ class History:
         self._rewriting.add_message(message, path, origins)
 
     def _content(self, content: Any, path: FieldPath) -> list[Placed]:
-        return [part for block, place in _blocks(content, path) for part in self._parts(block, place)]
+        return [part for block, place in self._blocks(content, path) for part in self._parts(block, place)]
+
+    def _blocks(self, content: Any, path: FieldPath) -> list[Placed]:
+        return [_text(content, path)] if isinstance(content, str) else [*self._rewriting.parts_at(content, *path)]
 
     def _parts(self, block: Item, path: FieldPath) -> Iterator[Placed]:
         if isinstance(block.get("citations"), dict) and block["citations"].get("enabled"):
@@ -100,10 +103,6 @@ class History:
             case _:
                 cause = "must be base64 or text with `data`, url with `url`, or content; no files are stored here"
                 raise InvalidRequest((*path, "source"), cause)
-
-
-def _blocks(content: Any, path: FieldPath) -> list[Placed]:
-    return [_text(content, path)] if isinstance(content, str) else objects_at(content, *path)
 
 
 def _text(text: str, path: FieldPath) -> Placed:

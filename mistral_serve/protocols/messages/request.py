@@ -90,7 +90,7 @@ class Reading:
         refuse_misspellings(body, kind)
         check_parts(body, settings.max_parts)
         self.given = given = validate(kind, body)
-        self.rewriting = Rewriting({**_ORIGINS})
+        self.rewriting = Rewriting({**_ORIGINS}, settings.max_parts)
         self._add_tools(self._add_turns())
 
         chat_body = self._chat_body() | {name: body.get(name) for name in THINKING_OFF.keys() - {"thinking"}}

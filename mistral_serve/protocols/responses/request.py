@@ -89,13 +89,13 @@ class Reading:
         effort = given.reasoning.effort or ("medium" if given.reasoning.summary else None)
         # Codex asks every model to think. The response shows that one which cannot has made no effort.
         self.effort = effort if reasons else effort and "none"
-        self.rewriting = Rewriting({**_ORIGINS})
-        self.toolbox = Toolbox(self.rewriting, settings.max_parts)
+        self.rewriting = Rewriting({**_ORIGINS}, settings.max_parts)
+        self.toolbox = Toolbox(self.rewriting)
         self.tools = self.toolbox.offer(given.tools, "tools")
         if given.instructions:
             self.rewriting.add_message({"role": "system", "content": given.instructions}, ("instructions",))
-        for index, item in enumerate(given.items):
-            self._add(item, ("input", index))
+        for item, path in self.rewriting.parts_at(given.items, "input"):
+            self._add(item, path)
         chat_body = self._chat_body() | {name: body.get(name) for name in ("chat_template_kwargs", "thinking")}
         with errors_renamed(self.rewriting.renamed):
             self.chat = Chat(chat_body, settings).chat

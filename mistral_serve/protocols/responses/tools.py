@@ -10,7 +10,7 @@ from mistral_serve.chat.grammar.lark_patterns import pattern_of
 from mistral_serve.chat.grammar.rules import MAX_SCHEMA_CHARACTERS
 from mistral_serve.errors import FieldPath, InvalidRequest, errors_renamed
 from mistral_serve.protocols.rewriting import Item, Rewriting, objects_at
-from mistral_serve.schemas import Lenient, Text, check_parts, validate
+from mistral_serve.schemas import Lenient, Text, validate
 
 _HOSTED = re.compile(
     r"web_search\w*|file_search|code_interpreter|image_generation|mcp|tool_search|programmatic_tool_calling"
@@ -41,15 +41,15 @@ class _Tool(Lenient):
 
 
 class Toolbox:
-    def __init__(self, rewriting: Rewriting, max_parts: int) -> None:
+    def __init__(self, rewriting: Rewriting) -> None:
         self.callees: dict[str, Callee] = {}  # by the name that the model sees
         self._rewriting = rewriting
-        self._max_parts = max_parts
         self._grammar_characters = 0
 
     def offer(self, tools: Any, *path: str | int) -> list[Item]:
         """Returns the tools as a response shows them, which is without the hosted ones."""
-        return [self._add(tool, place) for tool, place in objects_at(tools, *path) if not _is_hosted(tool)]
+        offered = self._rewriting.parts_at(tools, *path)
+        return [self._add(tool, place) for tool, place in offered if not _is_hosted(tool)]
 
     def _add(self, tool: Item, path: FieldPath, namespace: str = "", preface: str = "") -> Item:
         kind = tool.get("type") or "function"
@@ -60,7 +60,7 @@ class Toolbox:
         with errors_renamed(lambda error: error.at(*path, *error.path)):
             given = validate(_Tool, fields | {"name": kind} if kind == "tool_search" else fields)
         if kind == "namespace":
-            for index, (member, place) in enumerate(objects_at(tool.get("tools"), *path, "tools")):
+            for index, (member, place) in enumerate(self._rewriting.parts_at(tool.get("tools"), *path, "tools")):
                 self._add(member, place, given.name, preface="" if index else given.description)
             return {"description": ""} | tool
 
@@ -73,7 +73,6 @@ class Toolbox:
             else:
                 function |= {key: fields.get(key) for key in ("parameters", "strict")}
             self._rewriting.add_tool(function, path)
-            check_parts({"tools": self._rewriting.tools}, self._max_parts)
         if kind != "function":
             return tool
         return {"description": None, "parameters": None, **fields, "type": kind, "strict": bool(fields.get("strict"))}
