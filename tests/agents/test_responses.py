@@ -279,6 +279,21 @@ def test_a_refusal_names_the_field_as_it_was_sent(http, body, param, words):
     assert words in error["message"]
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("", "metadata", '{"score": NaN}'),
+        ("", "text", '{"format": {"type": "text", "x": NaN}}'),
+        ("", "tools", '[{"name": "f", "x": 1e999}]'),
+        ("/compact", "input", '[{"role": "user", "content": "Q", "x": -Infinity}]'),
+    ],
+)
+def test_a_number_that_could_not_be_sent_back_is_refused(http, path, field, value):
+    body = f'{{"model": "any", "input": "Q", "max_output_tokens": 1, "{field}": {value}}}'
+
+    assert refusal(http.post(f"/v1/responses{path}", content=body))["param"] == field
+
+
 def test_a_failure_in_a_stream_is_an_event_on_which_the_client_raises(client, monkeypatch):
     def fail(runner, spans):
         raise MemoryError

@@ -14,6 +14,7 @@ from mistral_serve.protocols.responses.outputs import new_id
 from mistral_serve.protocols.responses.request import SUMMARY_MARK, Reading, ResponsesRequest, type_of
 from mistral_serve.protocols.rewriting import Item
 from mistral_serve.schemas import ChatRequest, Message, validate
+from mistral_serve.schemas.json_text import MAX_DEPTH, write_json
 
 _ASK = Message.model_validate(
     {
@@ -48,6 +49,8 @@ class Compact(WireFormat):
     def parse(self, body: Body) -> list[ChatRequest]:
         validate(CompactRequest, body)
         self._reading = Reading(body, self.settings, self.reasons)
+        self._kept = [_as_output(item) for item in self._reading.given.items if _is_the_callers(item)]
+        write_json(self._kept, "input", MAX_DEPTH)  # NaN and 1e999 can be read, and not written back
         chat = self._reading.chat
         summing_up = {"messages": [*chat.messages, _ASK], "tool_choice": "none", "json_schema": None, "think": False}
         return [bounded(chat.model_copy(update=summing_up), reasons=False)]
@@ -60,14 +63,12 @@ class Compact(WireFormat):
         if reply.finish_reason == "length" and len(reply.token_ids) != self.chat.max_tokens:
             cause = "the context has no room left for its whole summary; compact it sooner, or leave out old items"
             raise InvalidRequest("input", cause, "context_length_exceeded")
-        items = self._reading.given.items
-        kept = [_as_output(item) for item in items if _is_the_callers(item)]
         summary = {"type": "compaction", "id": new_id("cmp"), "encrypted_content": SUMMARY_MARK + reply.text}
         return Compacted(
             id=new_id("resp"),
             object="response.compaction",
             created_at=int(time.time()),
-            output=[*kept, summary],
+            output=[*self._kept, summary],
             usage=usage(reply),
         )
 

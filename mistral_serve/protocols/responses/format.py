@@ -13,6 +13,7 @@ from mistral_serve.protocols.responses.outputs import CALLS, News, Output, Said,
 from mistral_serve.protocols.responses.request import Reading, ResponsesRequest
 from mistral_serve.protocols.rewriting import Item
 from mistral_serve.schemas import ChatRequest, Delta, Reply, ToolCallDelta
+from mistral_serve.schemas.json_text import MAX_DEPTH, write_json
 
 _ECHOED = {
     "frequency_penalty", "instructions", "max_output_tokens", "max_tool_calls", "metadata", "parallel_tool_calls",
@@ -163,11 +164,13 @@ def usage(reply: Reply) -> ResponseUsage:
 
 def _options(reading: Reading) -> Item:
     """With the fields that a request may leave out and a response may not."""
-    options = reading.given.model_dump(include=_ECHOED)
+    options = reading.given.model_dump(include=_ECHOED) | {"tools": reading.tools}
+    for name, value in options.items():
+        write_json(value, name, MAX_DEPTH)  # NaN and 1e999 can be read, and not written back
     text, choice = options["text"], options["tool_choice"]
     if text["format"].get("type") == "json_schema":
         text["format"] = {"name": "answer", "description": None, **text["format"], "strict": True}
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         choice.setdefault("mode", "auto")
     reasoning = {"effort": reading.effort, "summary": reading.given.reasoning.summary}
-    return options | {"reasoning": reasoning, "tools": reading.tools}
+    return options | {"reasoning": reasoning}
