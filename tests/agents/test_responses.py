@@ -9,7 +9,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from mistral_serve import Settings
 from mistral_serve.model.runner import Runner
+from mistral_serve.protocols.responses import Compact
 from testbed import pictures, scripted
 from tests.http.helpers import refusal
 
@@ -204,6 +206,13 @@ def test_a_compacted_history_keeps_the_callers_words_and_gives_the_model_its_sum
     assert [item.content[0].text for item in compacted.output[:-1]] == ["Be brief.", "Weather?"]
     assert response.usage.input_tokens == len(reasoner_llm.chat([*said, summed_up]).prompt_token_ids)
     assert refusal(http.post("/v1/responses/compact", json={"input": history}))["param"] == "model"
+
+
+def test_only_the_caller_bounds_a_summary_since_nothing_would_show_that_it_was_cut():
+    body = {"model": "any", "input": "Q"}
+
+    assert Compact(body, Settings()).chat.max_tokens is None
+    assert Compact(body | {"max_output_tokens": 9}, Settings()).chat.max_tokens == 9
 
 
 def test_a_summary_that_the_context_cuts_off_is_refused(caller):

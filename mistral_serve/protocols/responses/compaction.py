@@ -7,7 +7,6 @@ from pydantic import ConfigDict, Field
 from typing_extensions import TypedDict
 
 from mistral_serve.errors import InvalidRequest
-from mistral_serve.protocols.answer_bounds import bounded
 from mistral_serve.protocols.base import Body, Replies, WireFormat
 from mistral_serve.protocols.responses.format import ResponseUsage, usage
 from mistral_serve.protocols.responses.outputs import new_id
@@ -53,7 +52,7 @@ class Compact(WireFormat):
         write_json(self._kept, "input", MAX_DEPTH)  # NaN and 1e999 can be read, and not written back
         chat = self._reading.chat
         summing_up = {"messages": [*chat.messages, _ASK], "tool_choice": "none", "json_schema": None, "think": False}
-        return [bounded(chat.model_copy(update=summing_up), reasons=False)]
+        return [chat.model_copy(update=summing_up)]
 
     def rename_error(self, error: InvalidRequest, index: int = 0) -> InvalidRequest:
         return self._reading.rewriting.renamed(error)
