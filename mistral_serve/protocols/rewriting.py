@@ -7,9 +7,19 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from mistral_serve.errors import FieldPath, InvalidRequest
+from mistral_serve.protocols.unsupported import Neutral
 from mistral_serve.schemas.request import too_many_parts
 
 Item = dict[str, Any]
+
+# Options of chat that a format has no place for. Its clients send them as extra keys, and they mean the same.
+PASSED_ON = ("chat_template_kwargs", "random_seed", "think")
+CHATS_OWN: Neutral = {
+    **dict.fromkeys(("json_schema", "max_completion_tokens", "response_format"), ()),
+    **dict.fromkeys(("confidence", "continue_final_message", "logprobs"), (False,)),
+    "n": (1,),
+    "verbosity": ("medium",),
+}
 
 
 @dataclass

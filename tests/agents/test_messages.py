@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from mistral_serve import Settings
 from mistral_serve.errors import InvalidRequest
 from mistral_serve.model.runner import Runner
+from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.messages import Messages
 from mistral_serve.protocols.responses import Responses
 from mistral_serve.protocols.rewriting import arguments_so_far
@@ -241,6 +242,28 @@ def test_a_refusal_names_the_field_as_it_was_sent(http, body, start):
     error = response.json()["error"]
     assert (response.status_code, response.json()["type"], error["type"]) == (400, "error", "invalid_request_error")
     assert error["message"].startswith(start)
+
+
+@pytest.mark.parametrize("wire", [Messages, Responses])
+def test_no_option_of_chat_is_ignored(wire):
+    plain = {"messages": HELLO, "max_tokens": 1} if wire is Messages else {"input": "Q"}
+    changed = {
+        "confidence": True, "continue_final_message": True, "json_schema": {"const": 1}, "logprobs": True,
+        "max_completion_tokens": 2, "messages": HELLO * 2, "n": 2, "parallel_tool_calls": False, "random_seed": 1,
+        "reasoning_effort": "none", "response_format": {"type": "json_object"}, "think": False, "top_logprobs": 1,
+        "verbosity": "low",
+    }  # fmt: skip
+    foreign = Chat.takes.model_fields.keys() - wire.takes.model_fields.keys() - {"model", "stream_options"}
+
+    def outcome(body):
+        try:
+            return dict(wire(body, SETTINGS).chat)
+        except InvalidRequest as error:
+            return error.field
+
+    for name in foreign:
+        got = outcome(plain | {name: changed[name]})
+        assert got == name if isinstance(got, str) else got != outcome(plain), name
 
 
 KEYS = ["type", "role", "content", "source", "text", "data", "name", "tools", "input", "output", "format", "tool"]

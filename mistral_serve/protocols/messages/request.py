@@ -10,25 +10,18 @@ from mistral_serve.protocols.base import Body
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.messages.blocks import History
 from mistral_serve.protocols.misspellings import refuse_misspellings
-from mistral_serve.protocols.rewriting import Item, Rewriting
-from mistral_serve.protocols.unsupported import (
-    THINKING_OFF,
-    UNSUPPORTED,
-    Effort,
-    refuse_unsupported,
-    unsupported,
-    without,
-)
+from mistral_serve.protocols.rewriting import CHATS_OWN, PASSED_ON, Item, Rewriting
+from mistral_serve.protocols.unsupported import UNSUPPORTED, Effort, refuse_unsupported, unsupported, without
 from mistral_serve.schemas import Count, Lenient, Options, Text, check_parts, explained, validate
 from mistral_serve.settings import Settings
 
 _UNSUPPORTED = {
     **without(UNSUPPORTED, "system", "thinking"),
     **dict.fromkeys(("compaction", "container", "mcp_servers", "resumption", "thread"), ()),
-    **dict.fromkeys(("json_schema", "max_completion_tokens", "response_format"), ()),  # those of chat
+    **CHATS_OWN,
     "context_management": ({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
-    "logprobs": (False,),
-    "n": (1,),
+    "parallel_tool_calls": (True,),
+    "top_logprobs": (0,),
 }
 _ORIGINS: dict[FieldPath, FieldPath] = {("stop",): ("stop_sequences",), ("json_schema",): ("output_config", "format")}
 
@@ -93,7 +86,7 @@ class Reading:
         self.rewriting = Rewriting({**_ORIGINS}, settings.max_parts)
         self._add_tools(self._add_turns())
 
-        chat_body = self._chat_body() | {name: body.get(name) for name in THINKING_OFF.keys() - {"thinking"}}
+        chat_body = self._chat_body() | {name: body.get(name) for name in (*PASSED_ON, "reasoning", "reasoning_effort")}
         if given.thinking and given.thinking.type == "disabled":
             chat_body["think"] = False
         elif given.thinking and reasons:  # Claude Code asks every model to think, so one that cannot just answers

@@ -11,7 +11,7 @@ from mistral_serve.protocols.base import Body
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.responses.tools import Toolbox, function_choice, function_name
-from mistral_serve.protocols.rewriting import Item, Rewriting
+from mistral_serve.protocols.rewriting import CHATS_OWN, PASSED_ON, Item, Rewriting
 from mistral_serve.protocols.unsupported import UNSUPPORTED, Effort, refuse_unsupported, unsupported, without
 from mistral_serve.schemas import Count, Integer, Lenient, Options, Text, explained, validate
 from mistral_serve.settings import Settings
@@ -21,10 +21,10 @@ SUMMARY_MARK = "mistral-serve summary 1\n"
 
 _UNSUPPORTED = {
     **without(UNSUPPORTED, "max_output_tokens", "reasoning"),
-    **dict.fromkeys(("context_management", "conversation", "previous_response_id", "prompt", "response_format"), ()),
-    **dict.fromkeys(("json_schema", "max_completion_tokens", "messages", "reasoning_effort"), ()),  # those of chat
+    **dict.fromkeys(("context_management", "conversation", "previous_response_id", "prompt"), ()),
+    **CHATS_OWN,
+    **dict.fromkeys(("messages", "reasoning_effort"), ()),
     "background": (False,),
-    "n": (1,),
 }
 _ORIGINS: dict[FieldPath, FieldPath] = {
     ("max_tokens",): ("max_output_tokens",),
@@ -96,7 +96,7 @@ class Reading:
             self.rewriting.add_message({"role": "system", "content": given.instructions}, ("instructions",))
         for item, path in self.rewriting.parts_at(given.items, "input"):
             self._add(item, path)
-        chat_body = self._chat_body() | {name: body.get(name) for name in ("chat_template_kwargs", "thinking")}
+        chat_body = self._chat_body() | {name: body.get(name) for name in (*PASSED_ON, "thinking")}
         with errors_renamed(self.rewriting.renamed):
             self.chat = Chat(chat_body, settings).chat
 
