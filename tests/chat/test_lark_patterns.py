@@ -14,6 +14,16 @@ GRAMMARS = [
     'start: head line+ ["end"] // a comment\nhead: "** " /[a-z]+/ LF\nline: "+" /(.*)/ LF -> added\n%import common.LF',
     '\n?start: NUMBER "," NUMBER\n  | "n/a"i\nNUMBER: ("0".."9")~1..3',
     'start: /\\/\\/ [^\\r\\n]*/ "\\n" "\\"" "x"{2,3}',
+    'start: N "\\x41\\\\x" /b/u LF ("a" .. "c")~ 2 .. 3\r\n%import common.INT -> N // digits\r\n%import common.LF\r\n',
+    *(
+        "start: " + ' ";" '.join(names.split()) + f"\n%import common ({', '.join(names.split())})"
+        for names in (
+            "HEXDIGIT DECIMAL FLOAT SIGNED_FLOAT NUMBER SIGNED_NUMBER _EXP",
+            "LCASE_LETTER UCASE_LETTER ESCAPED_STRING C_COMMENT SH_COMMENT",
+            "CPP_COMMENT",
+            "SQL_COMMENT",
+        )
+    ),
 ]
 
 

@@ -12,27 +12,40 @@ MAX_GROWTH = 20  # a rule is written out at each use, so a pattern could double 
 _LITERAL = r'"(?:[^"\\\n]|\\.)*"'
 _PIECE = re.compile(
     rf"""(?P<skipped>\s+|(?://|\#).*|->\s*\w+)
-    |(?P<first>{_LITERAL})\.\.(?P<last>{_LITERAL})
+    |(?P<first>{_LITERAL})\s*\.\.\s*(?P<last>{_LITERAL})
     |(?P<literal>{_LITERAL})(?P<any_case>i?)
-    |/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[ims]*)
-    |~\s*(?P<least>\d+)(?:\.\.(?P<most>\d+))?
+    |/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[imsux]*)
+    |~\s*(?P<least>\d+)(?:\s*\.\.\s*(?P<most>\d+))?
     |(?P<name>[A-Za-z_]\w*)
     |(?P<mark>[()\[\]|?*+]|\{{[\d,]+\}})""",
     re.VERBOSE,
 )
 _RULE = re.compile(r"^[ \t]*[?!]?(\w+)(?:\.\d+)?[ \t]*:", re.MULTILINE)
-_IMPORT = re.compile(r"^[ \t]*%import common\.(\w+)[ \t]*$", re.MULTILINE)
+_IMPORT = re.compile(
+    r"^[ \t]*%import[ \t]+common(?:\.(\w+)(?:[ \t]*->[ \t]*(\w+))?|[ \t]*\(([\w\s,]*)\))", re.MULTILINE
+)
 _MARKS = {"(": "(?:", "[": "(?:", "]": ")?"}
+_DECIMAL, _EXPONENT = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)", "[eE][+-]?[0-9]+"
+_FLOAT = f"(?:[0-9]+{_EXPONENT}|{_DECIMAL}(?:{_EXPONENT})?)"
 _COMMON = {
     "CR": r"\r", "LF": r"\n", "NEWLINE": r"(?:\r?\n)+", "WS": r"[ \t\f\r\n]+", "WS_INLINE": r"[ \t]+",
-    "DIGIT": "[0-9]", "INT": "[0-9]+", "SIGNED_INT": "[+-]?[0-9]+", "LETTER": "[A-Za-z]", "WORD": "[A-Za-z]+",
-    "CNAME": "[A-Za-z_][A-Za-z0-9_]*",
+    "DIGIT": "[0-9]", "HEXDIGIT": "[0-9A-Fa-f]", "INT": "[0-9]+", "SIGNED_INT": "[+-]?[0-9]+",
+    "DECIMAL": _DECIMAL, "_EXP": _EXPONENT, "FLOAT": _FLOAT, "SIGNED_FLOAT": f"[+-]?{_FLOAT}",
+    "NUMBER": f"{_FLOAT}|[0-9]+", "SIGNED_NUMBER": f"[+-]?(?:{_FLOAT}|[0-9]+)",
+    "LCASE_LETTER": "[a-z]", "UCASE_LETTER": "[A-Z]", "LETTER": "[A-Za-z]", "WORD": "[A-Za-z]+",
+    "CNAME": "[A-Za-z_][A-Za-z0-9_]*", "ESCAPED_STRING": r'"(?:[^"\\]|\\.)*"',
+    "SH_COMMENT": "#.*", "CPP_COMMENT": "//.*", "SQL_COMMENT": "--.*", "C_COMMENT": r"/\*[^*]*\*+(?:[^/*][^*]*\*+)*/",
 }  # fmt: skip
 
 
 def pattern_of(grammar: str) -> str | None:
     """None if no pattern says the same, as where a rule holds itself, or with `%ignore`."""
-    imported = {name: _COMMON[name] for name in _IMPORT.findall(grammar) if name in _COMMON}
+    imported = {
+        alias or name: _COMMON[name]
+        for one, alias, several in _IMPORT.findall(grammar)
+        for name in re.findall(r"\w+", one or several)
+        if name in _COMMON
+    }
     grammar = _IMPORT.sub("", grammar)
     if re.search(r"^[ \t]*%", grammar, re.MULTILINE):
         return None
@@ -76,4 +89,5 @@ class _Writer:
 
 
 def _escaped(literal: str) -> str:
+    literal = re.sub(r"\\.", lambda escape: r"\u00" if escape[0] == r"\x" else escape[0], literal)  # JSON has no \x
     return re.sub(r"[\\^$.|?*+()[\]{}-]", r"\\\g<0>", json.loads(literal))
