@@ -69,5 +69,8 @@ def objects_at(value: Any, *path: str | int) -> Iterator[tuple[Item, FieldPath]]
 
 def arguments_so_far(text: str) -> Any:
     """For a format that gives a call's arguments as an object. The token limit may have cut them off."""
-    arguments = from_json(text or "{}", allow_partial=True)
+    try:
+        arguments = from_json(text or "{}", allow_partial=True)
+    except ValueError:  # a model in a loop writes more digits or brackets than a parser takes
+        return {"INVALID_JSON": text}  # the form that Anthropic advises for such input
     return from_json(to_json(arguments, inf_nan_mode="strings"))  # 1e999 is JSON, and what it parses to is not

@@ -194,6 +194,13 @@ def test_arguments_that_are_cut_off_anywhere_are_an_object():
     assert arguments_so_far(whole) == {"a": ["-Infinity", True, None, {"b": 'é\n"x'}], "c": 2}
 
 
+@pytest.mark.parametrize("repeated", ["1", "["])
+def test_arguments_from_a_model_in_a_loop_are_handed_over_as_text(repeated):
+    written = '{"a": ' + repeated * 5000
+
+    assert arguments_so_far(written) == {"INVALID_JSON": written}
+
+
 @pytest.mark.parametrize("model", ["client", "caller"])
 def test_turn_five_of_a_conversation_like_claude_codes_is_over_90_percent_cached(request, model):
     api, history = messages_of(request.getfixturevalue(model)), []
