@@ -1,6 +1,6 @@
 """For formats that are rewritten as a chat request, so that all answer alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,13 @@ class Rewriting:
             if origin := self.origins.get(path[:length]):
                 return error.at(*origin, *path[length:])
         return error.at(*path)
+
+
+def check_lengths(body: Mapping[str, Any], names: Iterable[str], max_parts: int) -> None:
+    """Before validating, which copies every object of these lists."""
+    for name in names:
+        if isinstance(parts := body.get(name), list) and len(parts) > max_parts:
+            raise too_many_parts(name, max_parts)
 
 
 def objects_at(value: Any, *path: str | int) -> Iterator[tuple[Item, FieldPath]]:

@@ -67,9 +67,10 @@ SPACE = {"type": "namespace", "name": "a", "tools": UNREAD}
 @pytest.mark.parametrize(
     ("wire", "field", "value"),
     [
-        (Messages, "system", UNREAD),
+        (Messages, "system", WRONG),
         (Messages, "messages", [{"role": "user", "content": [{"type": "tool_result", "content": [FOUND]}]}]),
-        (Responses, "input", UNREAD),
+        (Responses, "input", WRONG),
+        (Responses, "tools", WRONG),
         (Responses, "input", [{"type": "additional_tools", "tools": [SPACE]}]),
         (Responses, "tools", [SPACE]),
     ],

@@ -10,7 +10,7 @@ from mistral_serve.protocols.base import Body
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.messages.blocks import History
 from mistral_serve.protocols.misspellings import refuse_misspellings
-from mistral_serve.protocols.rewriting import CHATS_OWN, PASSED_ON, Item, Rewriting
+from mistral_serve.protocols.rewriting import CHATS_OWN, PASSED_ON, Item, Rewriting, check_lengths
 from mistral_serve.protocols.unsupported import UNSUPPORTED, Effort, refuse_unsupported, unsupported, without
 from mistral_serve.schemas import Count, Lenient, Options, Text, check_parts, explained, validate
 from mistral_serve.settings import Settings
@@ -82,6 +82,7 @@ class Reading:
         refuse_unsupported(body, _UNSUPPORTED)
         refuse_misspellings(body, kind)
         check_parts(body, settings.max_parts)
+        check_lengths(body, ["system"], settings.max_parts)
         self.given = given = validate(kind, body)
         self.rewriting = Rewriting({**_ORIGINS}, settings.max_parts)
         self._add_tools(self._add_turns())

@@ -46,8 +46,8 @@ class Compact(WireFormat):
     takes, gives = CompactRequest, Compacted
 
     def parse(self, body: Body) -> list[ChatRequest]:
-        validate(CompactRequest, body)
         self._reading = Reading(body, self.settings, self.reasons)
+        validate(CompactRequest, body)
         self._kept = [_as_output(item) for item in self._reading.given.items if _is_the_callers(item)]
         write_json(self._kept, "input", MAX_DEPTH)  # NaN and 1e999 can be read, and not written back
         chat = self._reading.chat

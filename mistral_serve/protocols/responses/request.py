@@ -11,7 +11,7 @@ from mistral_serve.protocols.base import Body
 from mistral_serve.protocols.chat import Chat
 from mistral_serve.protocols.misspellings import refuse_misspellings
 from mistral_serve.protocols.responses.tools import Toolbox, function_choice, function_name
-from mistral_serve.protocols.rewriting import CHATS_OWN, PASSED_ON, Item, Rewriting
+from mistral_serve.protocols.rewriting import CHATS_OWN, PASSED_ON, Item, Rewriting, check_lengths
 from mistral_serve.protocols.unsupported import UNSUPPORTED, Effort, refuse_unsupported, unsupported, without
 from mistral_serve.schemas import Count, Integer, Lenient, Options, Text, explained, validate
 from mistral_serve.settings import Settings
@@ -85,6 +85,7 @@ class Reading:
     def __init__(self, body: Body, settings: Settings, reasons: bool) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         refuse_misspellings(body, ResponsesRequest)
+        check_lengths(body, ["input", "tools"], settings.max_parts)
         self.given = given = validate(ResponsesRequest, body)
         effort = given.reasoning.effort or ("medium" if given.reasoning.summary else None)
         # Codex asks every model to think. The response shows that one which cannot has made no effort.
