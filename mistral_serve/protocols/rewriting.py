@@ -12,7 +12,7 @@ from mistral_serve.schemas.request import too_many_parts
 
 Item = dict[str, Any]
 
-# Options of chat that a format has no place for. Its clients send them as extra keys, and they mean the same.
+# Options of chat that callers add to other formats. The first are honoured, and the second refused unless neutral.
 PASSED_ON = ("chat_template_kwargs", "random_seed", "think")
 CHATS_OWN: Neutral = {
     **dict.fromkeys(("json_schema", "max_completion_tokens", "response_format"), ()),
