@@ -9,7 +9,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from mistral_serve import Settings
 from mistral_serve.model.runner import Runner
+from mistral_serve.protocols.responses import Compact
 from testbed import pictures, scripted
 from tests.http.helpers import refusal
 
@@ -206,6 +208,13 @@ def test_a_compacted_history_keeps_the_callers_words_and_gives_the_model_its_sum
     assert refusal(http.post("/v1/responses/compact", json={"input": history}))["param"] == "model"
 
 
+def test_only_the_caller_bounds_a_summary_since_nothing_would_show_that_it_was_cut():
+    body = {"model": "any", "input": "Q"}
+
+    assert Compact(body, Settings()).chat.max_tokens is None
+    assert Compact(body | {"max_output_tokens": 9}, Settings()).chat.max_tokens == 9
+
+
 def test_a_summary_that_the_context_cuts_off_is_refused(caller):
     with pytest.raises(openai.BadRequestError, match="no room left for its whole summary"):
         caller.responses.compact(model="any", input="word " * 950, extra_body={"logit_bias": {1046: 100}})
@@ -277,6 +286,21 @@ def test_a_refusal_names_the_field_as_it_was_sent(http, body, param, words):
 
     assert error["param"] == param
     assert words in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("", "metadata", '{"score": NaN}'),
+        ("", "text", '{"format": {"type": "text", "x": NaN}}'),
+        ("", "tools", '[{"name": "f", "x": 1e999}]'),
+        ("/compact", "input", '[{"role": "user", "content": "Q", "x": -Infinity}]'),
+    ],
+)
+def test_a_number_that_could_not_be_sent_back_is_refused(http, path, field, value):
+    body = f'{{"model": "any", "input": "Q", "max_output_tokens": 1, "{field}": {value}}}'
+
+    assert refusal(http.post(f"/v1/responses{path}", content=body))["param"] == field
 
 
 def test_a_failure_in_a_stream_is_an_event_on_which_the_client_raises(client, monkeypatch):
