@@ -40,6 +40,18 @@ SHOWN = {
     "<select><option>X<option selected>Card</select>": "Card",
     "<table><tr><th>Region<th>Debit<th>Credit<tr><td rowspan=2>North<td>250<td>9<tr><td><td>7<tr hidden><td>X"
     "<tr><td colspan=2>Sum<td>16</table>": "Region\tDebit\tCredit\nNorth\t250\t9\nNorth\t\t7\nSum\t\t16",
+    "<table><tr><th>Item<th>Debit<th>Credit<tr><td><table><tr><td>Size<td>L<tr><td>Colour<td>red</table><td><td>48"
+    '<tr><td><td><td>Net 4<br>VAT 1<tr style="text-decoration:line-through"><td>Void<td>900</table>': (
+        "Item\tDebit\tCredit\nSize | L; Colour | red\t\t48\n\t\tNet 4; VAT 1\n~~Void~~\t~~900~~"
+    ),
+    '<div style="display:flex"> <b>Rent</b> <i hidden></i><!-- --><b></b> <b>12</b></div>': "Rent\t\t12",
+    '<div style="display:flex; flex-direction:column"><b>250</b><b></b><b>9</b></div>': "250\n9",
+    '<div style="display:grid; grid-template-columns: 2fr repeat(2, minmax(0, 1fr))"><b>A</b><b></b><b>1</b>'
+    "<b>B</b><b>2</b><b></b></div>": "A\t\t1\nB\t2",
+    '<div style="display:grid; grid-template-columns: 1fr 1fr"><b style="grid-column: span 2">A</b><b>1</b>': "A\n1",
+    '<style>b:before { content: "-" } b::after { content: " EUR" } p:after { content: "Pay me" }</style><p><b>48': (
+        "-48 EUR"
+    ),
     "<table><tr><td><td><p>Hello<table><tr><td>a<td>b<tr><td>c<td>d</table><td></table>": "Hello\na\tb\nc\td",
 }
 

@@ -99,6 +99,14 @@ def test_tables_keep_their_place_and_their_columns():
     assert text_of(word(shaded, document=document)).split("\n") == rows
 
 
+def test_a_cell_of_several_lines_keeps_its_column():
+    document = docx.Document()
+    rows = [["Item", "Debit", "Credit"], ["Advice\nMay\t10 h", "", "480"], ["", "", "Net 400\nVAT 80"]]
+    for cell, text in zip(document.add_table(3, 3)._cells, (text for row in rows for text in row), strict=True):
+        cell.text = text
+    assert text_of(saved(document)) == "Item\tDebit\tCredit\nAdvice; May | 10 h\t\t480\n\t\tNet 400; VAT 80"
+
+
 def test_headers_footers_notes_and_comments_are_read_where_they_show():
     document = docx.Document()
     [section] = document.sections

@@ -54,18 +54,22 @@ class Look:
 
 class Styles:
     def __init__(self, sheets: Iterable[Any]) -> None:
-        self._matcher = cssselect2.Matcher()
+        self._matcher, self._adds_signs = cssselect2.Matcher(), False
         for sheet in sheets:
             if _is_for_screen(sheet.get("media", "")):
                 self._add(tinycss2.parse_stylesheet(sheet.text or "", skip_comments=True))
 
     def of(self, element: Any) -> Style:
         attributes = element.etree_element.attrib
-        matched = [
-            each for _, _, pseudo, declarations in self._matcher.match(element) if not pseudo for each in declarations
-        ]
-        declarations = [*_implied(attributes), *matched, *_declarations(attributes.get("style", ""))]
-        return {name: value for _, name, value in sorted(declarations, key=lambda declaration: declaration[0])}
+        return _cascade([*_implied(attributes), *self._matched(element), *_declarations(attributes.get("style", ""))])
+
+    def added(self, element: Any, side: str) -> str:
+        """The sign that a rule puts `before` or `after` its text, such as a minus or a currency."""
+        style = _cascade(self._matched(element, side)) if self._adds_signs else {}
+        return "" if hides_all(style) else style.get("content", "")
+
+    def _matched(self, element: Any, side: str | None = None) -> list[Declaration]:
+        return [each for _, _, pseudo, found in self._matcher.match(element) if pseudo == side for each in found]
 
     def _add(self, rules: list[Any]) -> None:
         for rule in rules:
@@ -75,6 +79,7 @@ class Styles:
                 except cssselect2.SelectorError:  # a browser passes over such a rule too
                     continue
                 declarations = list(_declarations(rule.content))
+                self._adds_signs |= any(name == "content" and value for _, name, value in declarations)
                 for selector in selectors:
                     self._matcher.add_selector(selector, declarations)
             elif rule.type == "at-rule" and rule.content:
@@ -103,6 +108,22 @@ def hides_all(style: Style) -> bool:
     )
 
 
+def columns_of(box: Style, items: Iterable[Style]) -> int:
+    """Of a flex box or a grid. It is 0 if they are all in one row, and 1 if it is not known where a row ends."""
+    if "flex" in box["display"]:
+        return int("column" in box.get("flex-direction", ""))
+    tracks = re.sub(r"(minmax|fit-content)\([^()]*\)", "auto", box.get("grid-template-columns", ""))
+    tracks = re.sub(r"repeat\(\s*(\d\d?)\s*,([^()]*)\)", lambda found: f" {found[2]} " * int(found[1]), tracks)
+    are_placed = any(re.match("grid-(area|column|row)|order", name) for item in items for name in item)
+    if are_placed or re.search(r"[(\[]", tracks) or "column" in box.get("grid-auto-flow", ""):
+        return 1
+    return max(len(tracks.split()), 1)
+
+
+def _cascade(declarations: list[Declaration]) -> Style:
+    return {name: value for _, name, value in sorted(declarations, key=lambda declaration: declaration[0])}
+
+
 def _implied(attributes: dict[str, str]) -> Iterator[Declaration]:
     """The attributes of old HTML, which mail still uses."""
     if "hidden" in attributes:
@@ -124,6 +145,9 @@ def _declarations(source: Any) -> Iterator[Declaration]:
             yield each.important, "background-color", next((p for p in parts if _colour(p)), "transparent")
             is_plain = not re.search(r"(url|gradient|var|lab|lch|mix)\(", value)
             yield each.important, "background-image", "none" if is_plain else value
+        elif name == "content":  # only a sign: its look is not worked out, so a sentence could be one that is unseen
+            sign = "".join(token.value for token in each.value if token.type == "string")
+            yield each.important, name, sign if re.fullmatch(r"\s*([-−+%()$¢£¥€]|[A-Z]{2,3})\s*", sign) else ""
         elif name == "font":
             size = re.search(r"(?<!\S)(0|[\d.]+[a-z%]+)(?![^\s/])", value)
             yield each.important, "font-size", size[1] if size else "medium"

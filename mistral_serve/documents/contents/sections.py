@@ -53,19 +53,24 @@ def finished(text: str) -> str:
 
 
 def table(rows: Iterable[list[str]]) -> str:
-    return "\n".join(filter(None, map(_row, rows)))
+    """Mail is laid out by tables within tables, whose cells are no values but blocks. A table of values is known by a
+    row with several short cells. In it a long cell keeps its column, or a credit would pass for a debit."""
+    filled = [(row, places) for row in rows if (places := [place for place, cell in enumerate(row) if cell.strip()])]
+    has_columns = any(len(places) > 1 and not any("\n" in cell for cell in row) for row, places in filled)
+    leftmost = min((places[0] for _, places in filled), default=0)
 
+    def line(row: list[str], places: list[int]) -> str:
+        if has_columns:
+            is_layout = places == [leftmost] and "\n" in row[leftmost]
+        else:
+            is_layout = any("\n" in cell and (len(places) == 1 or "\t" in cell) for cell in row)
+        return "\n".join(row[place] for place in places) if is_layout else "\t".join(map(on_one_line, row)).rstrip("\t")
 
-def _row(cells: list[str]) -> str:
-    filled = [cell for cell in cells if cell.strip()]
-    # Mail is laid out by tables within tables, whose cells are no values but blocks.
-    if any("\n" in cell and (len(filled) == 1 or "\t" in cell) for cell in filled):
-        return "\n".join(filled)
-    return "\t".join(map(on_one_line, cells)).rstrip("\t")
+    return "\n".join(line(*each) for each in filled)
 
 
 def on_one_line(cell: str) -> str:
-    return "; ".join(filter(None, map(str.strip, re.split("[\t\r\n]", cell))))
+    return "; ".join(filter(None, map(str.strip, re.split("[\r\n]", cell)))).replace("\t", " | ")
 
 
 def repeated(cell: str) -> str:

@@ -10,7 +10,7 @@ import tinyhtml5
 from cssselect2 import ElementWrapper
 
 from mistral_serve.documents.contents import sections
-from mistral_serve.documents.contents.css import Look, Style, Styles, hides_all
+from mistral_serve.documents.contents.css import Look, Style, Styles, columns_of, hides_all
 from mistral_serve.documents.contents.sections import BREAK, Section, tidy
 from mistral_serve.documents.contents.text import decoded
 from mistral_serve.documents.data_urls import is_data_url, read_data_url
@@ -95,9 +95,19 @@ class _Page:
                 mark = f"{sections.list_number(number, node.get('type', '1'))}." if tag == "ol" else "-"
                 text, number = f"{BREAK}{mark} {tidy(text)}{BREAK}" if tidy(text) else "", number + 1
             pieces += [text, _run(child.tail, look)]
-        if "flex" in style.get("display", "") and "column" not in style.get("flex-direction", ""):
-            return sections.table([[cell for cell in map(tidy, pieces) if cell]])
-        return (BREAK if "grid" in style.get("display", "") or "flex" in style.get("display", "") else "").join(pieces)
+        if re.search("flex|grid", style.get("display", "")):
+            return self._laid_out(element, style, pieces)
+        before, after = (_run(self._styles.added(element, side), look) for side in ("before", "after"))
+        return "".join([before, *pieces, after])
+
+    def _laid_out(self, element: Any, style: Style, pieces: list[str]) -> str:
+        """A flex box or a grid, as a table. `pieces` are its own texts, with a child's between each two."""
+        styles = {child.etree_element: self._styles.of(child) for child in element.iter_children()}
+        takes_room = {node for node, own in styles.items() if _takes_room(node.tag, own)}
+        nodes = [None, *(each for node in element.etree_element for each in (node, None))]
+        cells = [cell for node, cell in zip(nodes, map(tidy, pieces), strict=True) if cell or node in takes_room]
+        width = columns_of(style, styles.values()) or max(len(cells), 1)
+        return sections.table(cells[start : start + width] for start in range(0, len(cells), width))
 
     def _table(self, table: Any, look: Look) -> str:
         rows = []
@@ -109,11 +119,12 @@ class _Page:
             for row, row_look in self._children(group, group_look):
                 cells = {column: text for column, (text, last) in above.items() if row.index <= last}
                 column = 0
+                lines = {name: value for name, value in self._styles.of(row).items() if "text-decoration" in name}
                 for cell, cell_look in self._children(row, row_look):
                     while column in cells:
                         column += 1
                     style, spans = self._styles.of(cell), cell.etree_element.attrib
-                    text = tidy(_decorated(self._inside(cell, style, cell_look), "td", style))
+                    text = tidy(_decorated(self._inside(cell, style, cell_look), "td", lines | style))
                     for _ in range(min(max(_whole(spans.get("colspan"), 1), 1), 1000)):
                         cells[column] = text
                         above[column] = sections.repeated(text), row.index + _whole(spans.get("rowspan"), 1) - 1
@@ -135,6 +146,13 @@ class _Page:
             return self._section.place(data)
         # Not its alt text, by which a sender could speak unseen. An empty one marks an ornament.
         return "" if node.get("alt") == "" else sections.ABSENT_PICTURE
+
+
+def _takes_room(tag: str, style: Style) -> bool:
+    return "none" not in (_DISPLAY.get(tag), style.get("display")) and style.get("position") not in (
+        "absolute",
+        "fixed",
+    )
 
 
 def _run(text: str | None, look: Look) -> str:
