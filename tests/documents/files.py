@@ -1,4 +1,4 @@
-"""Word files, mail and archives, written by other libraries than read them wherever that can be."""
+"""Word files, workbooks, mail and archives, written by other libraries than read them wherever that can be."""
 
 import io
 import warnings
@@ -6,6 +6,7 @@ import zipfile
 from email.message import EmailMessage
 
 import docx
+import xlsxwriter
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
@@ -51,6 +52,12 @@ def word(*blocks, document=None):
 
 def saved(document):
     document.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def workbook(fill):
+    with xlsxwriter.Workbook(file := io.BytesIO(), {"in_memory": True}) as book:
+        fill(book, book.add_worksheet("May"))
     return file.getvalue()
 
 

@@ -3,17 +3,10 @@
 import io
 
 import pytest
-import xlsxwriter
 
 from mistral_serve.documents.refusal import Refused
 from testbed import pictures
-from tests.documents.files import pieces, text_of
-
-
-def workbook(fill):
-    with xlsxwriter.Workbook(file := io.BytesIO(), {"in_memory": True}) as book:
-        fill(book, book.add_worksheet("May"))
-    return file.getvalue()
+from tests.documents.files import pieces, text_of, workbook
 
 
 def test_the_visible_cells_of_the_visible_sheets_read_as_they_are_shown():

@@ -10,7 +10,7 @@ from docx.opc.part import Part
 from PIL import Image
 
 from testbed import pictures
-from tests.documents.files import NAMESPACES, elements, paragraph, run, saved, text_of, word
+from tests.documents.files import NAMESPACES, elements, paragraph, pieces, run, saved, text_of, word, workbook
 from tests.documents.reading import read, refusal
 
 WHITE, NAVY = '<w:color w:val="FFFFFF"/>', '<w:shd w:val="clear" w:fill="000080"/>'
@@ -51,6 +51,10 @@ SEEN = {
         "Card",
     ),
     "a symbol": ('<w:r><w:sym w:font="Wingdings" w:char="F0FE"/></w:r>', "☑"),
+    "a minus": (
+        '<w:r><w:sym w:font="Symbol" w:char="F02D"/></w:r>' + run("5\uf0a0", '<w:rFonts w:ascii="Symbol"/>'),
+        "-5€",
+    ),
     "a fraction": (
         "<m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f>",
         "(1)/(2)",
@@ -124,6 +128,22 @@ def test_headers_footers_notes_and_comments_are_read_where_they_show():
         "[Comment 1] by Ann: Too high",
         "Footer: IBAN DE02",
     ]
+
+
+@pytest.mark.parametrize(("inside", "body"), [("", "Invoice\n480"), ('<v:textpath string=""/>', "480")])
+def test_white_text_stays_on_a_letterheads_banner_and_not_on_a_watermark(inside, body):
+    document = docx.Document()
+    shape = f'<w:r><w:pict><v:shape style="z-index:-1" fillcolor="navy">{inside}</v:shape></w:pict></w:r>'
+    document.sections[0].header.paragraphs[0]._p.extend(elements(shape))
+    assert text_of(word(paragraph(run("Invoice", WHITE)), paragraph("480"), document=document)) == body
+
+
+def test_an_embedded_workbook_is_read():
+    document, book = docx.Document(), workbook(lambda _, sheet: sheet.write_row("A1", ["Total", 480]))
+    part = Part(PackURI("/word/embeddings/a.xlsx"), "application/octet-stream", book, document.part.package)
+    embedded = f'<OLEObject xmlns="urn:office" r:id="{document.part.relate_to(part, "package")}"/>'
+    data = word(paragraph(f"<w:r><w:object>{embedded}</w:object></w:r>"), document=document)
+    assert [piece["text"] for piece in pieces(data)] == ["[Inserted file a.xlsx]", "Total\t480"]
 
 
 def test_clauses_have_the_numbers_that_word_counts():

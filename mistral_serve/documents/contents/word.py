@@ -16,7 +16,7 @@ from docx.oxml import parse_xml
 from mistral_serve.documents.contents import drawings, sections
 from mistral_serve.documents.contents.sections import BREAK, Colour, Enclosure, Section, hex_colour, tidy
 from mistral_serve.documents.contents.word_styles import VALUE, Lists, Styles, W, first, is_on, value
-from mistral_serve.documents.kinds import labelled
+from mistral_serve.documents.kinds import labelled, suffix_of
 from mistral_serve.documents.refusal import Refused
 
 _R = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}"
@@ -27,8 +27,12 @@ _CHARACTERS = {f"{W}tab": "\t", f"{W}ptab": "\t", f"{W}br": "\n", f"{W}cr": "\n"
 _AROUND = {f"{W}rt": "({})", f"{_MATH}num": "({})/", f"{_MATH}sup": "^({})", f"{_MATH}sub": "_({})"}
 _AROUND |= {f"{_MATH}den": "({})", f"{_MATH}d": "({})", f"{_MATH}rad": "√({})", f"{_MATH}deg": "root {}: "}
 _NOTE_MARKS = {"footnote": "^{}", "endnote": "^end {}", "comment": "Comment {}"}
-# The ticks and boxes of fonts that have no Unicode.
+# What lies behind text and may give it any ground, but for a watermark's words. A letterhead's lies behind the body too.
+_BACKDROP = "boolean(.//*[@behindDoc='1' or contains(@style, 'z-index:-')][not(.//*[local-name()='textpath'])])"
+# The ticks, boxes and signs of fonts that have no Unicode.
 _SYMBOLS = {
+    "Symbol": {each: each for each in " !#%&()+,-./0123456789:;<=>?[]"}
+    | dict(zip("\x2a\x6d\xa0\xa3\xae\xb0\xb1\xb3\xb4\xb7\xb8", "*µ€≤→°±≥×•÷", strict=True)),
     "Wingdings": dict(zip("\x6f\x70\x71\x72\xa8\x78\xfd\xfe\xfb\xfc\xe0\xe8", "☐☐☐☐☐☒☒☑✗✓→→", strict=True)),
     "Wingdings 2": dict(zip("\xa3\x2a\x52\x53\x54\x4f\x50", "☐☐☑☒☒✗✓", strict=True)),
 }
@@ -62,11 +66,12 @@ class _Word:
         self._notes: dict[str, dict[str, int]] = {kind: {} for kind in _NOTE_MARKS}  # their numbers, by their ids
         self._fields: list[bool] = []  # for each one that is open, whether its instructions are being read
         self._boxes: list[str] = []  # that are anchored in the paragraph being read, and so must wait for its end
+        self._has_backdrop = False
 
     def text(self) -> str:
-        headers = list(self._margins("header"))
+        headers, footers = list(self._margins("header")), list(self._margins("footer"))  # first, for their backdrops
         body = self._whole(self._main, self._root(self._main))
-        return "\n\n".join(filter(None, [*headers, body, *self._notes_texts(), *self._margins("footer")]))
+        return "\n\n".join(filter(None, [*headers, body, *self._notes_texts(), *footers]))
 
     def _part(self, kind: str) -> Any:
         links = (link for link in self._main.rels.values() if not link.is_external)
@@ -75,9 +80,9 @@ class _Word:
     def _whole(self, part: Any, element: Any) -> str:
         page = self._root(self._main).find(f"{W}background") if self._shows_ground else None
         ground = sections.WHITE if page is None else None if len(page) else hex_colour(page.get(f"{W}color"))
-        behind = element.xpath("boolean(.//*[@behindDoc='1' or contains(@style, 'z-index:-')])")
+        self._has_backdrop |= element.xpath(_BACKDROP)
         self._fields.clear()
-        return tidy(self._within(element, _Place(part, None if behind else ground)))
+        return tidy(self._within(element, _Place(part, None if self._has_backdrop else ground)))
 
     def _margins(self, kind: str) -> Iterator[str]:
         """Each header or footer once. Word keeps those for first and even pages after they are turned off."""
@@ -232,20 +237,26 @@ class _Word:
         if kind == "textpath":  # a watermark
             return element.get("string", "")
         names = {"blip": "embed", "imagedata": "id", "chart": "id", "relIds": "dm", "altChunk": "id"}
+        if kind == "OLEObject":  # the picture of it is an EMF, so a table of amounts would be lost
+            part = place.part.related_parts.get(element.get(f"{_R}id"))
+            return self._inserted(part) if part and suffix_of(part.partname) in (".xlsx", ".xlsm", ".docx") else ""
         if kind not in names:
             return self._within(element, place)
         part = place.part.related_parts.get(element.get(_R + names[kind]))
         if part is None:
             return sections.ABSENT_PICTURE if element.get(f"{_R}link") or element.get(f"{_R}id") else ""
         if kind == "altChunk":  # a whole file, which Word merges in on opening
-            name = part.partname.filename
-            self.enclosures.append(Enclosure("inserted file", name, labelled(part.blob, name, part.content_type)))
-            return f"{BREAK}[Inserted file {name}]{BREAK}"
+            return self._inserted(part)
         if kind in ("chart", "relIds"):
             self._boxes.append((drawings.chart_text if kind == "chart" else drawings.words_in)(self._root(part)))
             return ""
         picture = element.getparent().getparent() if kind == "blip" else element
         return self.section.place(drawings.picture_as_shown(part.blob, picture))
+
+    def _inserted(self, part: Any) -> str:
+        name = part.partname.filename
+        self.enclosures.append(Enclosure("inserted file", name, labelled(part.blob, name, part.content_type)))
+        return f"{BREAK}[Inserted file {name}]{BREAK}"
 
 
 def _xml_of(part: Any) -> Any:
