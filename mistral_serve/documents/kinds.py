@@ -29,6 +29,9 @@ _UNREAD = {suffix: kind for kind, suffixes in _UNREAD_KINDS.items() for suffix i
 _LITTER = ("._", ".DS_Store", "__MACOSX", "~$", ".~lock.")  # what macOS and office programs leave beside a file
 
 _WEB_PAGE = re.compile(rb"(?is)(\xef\xbb\xbf|\s|<\?xml[^>]*>|<!--[^>]*>)*<(!doctype html|html|head|body|meta|script)\b")
+_STATED_CHARSET = re.compile(
+    rb"""(?i)(?:\A<\?xml[^>]{1,99}encoding|<meta[^>]{1,200}charset)\s*=\s*["']?([\w.:-]{1,40})"""
+)
 ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")  # the second has no members
 UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _UNKNOWN_KINDS = {
@@ -79,8 +82,16 @@ def split_label(media_type: str) -> tuple[str, str]:
     return media_type.partition(";")[0].strip().lower(), charset[1] if charset else ""
 
 
-def unless_utf_8(data: bytes, charset: str) -> str:
-    """A charset that was given for many senders' files is for those that need it."""
+def stated_charset(data: bytes) -> str:
+    """That of an XML file or a web page. One that can be read as ASCII is not in UTF-16, whatever it states."""
+    stated = _STATED_CHARSET.search(data[:4096])
+    return stated[1].decode() if stated and not stated[1].lower().startswith((b"utf-16", b"unicode")) else ""
+
+
+def where_needed(data: bytes, charset: str) -> str:
+    """A charset that was given for many senders' files is not for those in UTF-8, or that name another themselves."""
+    if data.startswith(UTF_16_MARKS) or stated_charset(data).lower() not in ("", "utf-8"):
+        return ""
     try:
         data.decode()
     except UnicodeError:

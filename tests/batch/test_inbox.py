@@ -99,6 +99,18 @@ def test_encoding_is_for_the_files_of_a_folder_that_are_not_utf_8(batch, tmp_pat
     assert (summary.rows, summary.failed, first) == (4, 0, second)
 
 
+@pytest.mark.parametrize("encoding", [None, "cp850"])
+def test_a_file_that_names_its_charset_is_read_in_it(batch, answer, tmp_path, encoding):
+    xml = '<?xml version="1.0" encoding="ISO-8859-2"?><a>Łódź</a>'
+    files = {"a.xml": xml.encode("latin2"), "b.html": "<meta charset=latin2>Łódź".encode("latin2")}
+    filled(tmp_path, files | {"c.txt": "Łódź".encode("utf-16")})
+
+    batch(".", prompt="Where?", encoding=encoding)
+
+    parts = [unnamed(text.encode(), "text/plain;charset=utf-8") for text in (xml, "Łódź", "Łódź")]
+    assert column(tmp_path / "out.jsonl") == [answer(part, "Where?") for part in parts]
+
+
 def test_a_table_cannot_have_a_private_file_read(batch, tmp_path):
     names = ["keys.txt", "in/key", "in/.aws/keys.csv", "in/mail/note.txt"]
     filled(tmp_path, dict.fromkeys(names, b"secret") | {"bill.pdf": strip_pdf("One"), "a.zip": zipped(("a.txt", "x"))})

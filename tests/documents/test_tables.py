@@ -55,6 +55,14 @@ def test_a_csv_file_gives_one_table_however_it_was_saved(data):
     assert text_of(data, "a.CSV") == "Item\tPrice\nBolt, größer\t12,50"
 
 
-@pytest.mark.parametrize("text", ["Amount\n12,50\n3,20", "Name\nSmith, Ann\nLee, Bo", 'a,b\n"never closed,2\n3,4'])
+def test_a_comma_in_a_quoted_header_does_not_hand_the_split_to_another_separator():
+    text = b'"Amount, net",Tags\n12,a;b\n40,c;d'
+    assert text_of(text, "a.csv") == "Amount, net\tTags\n12\ta;b\n40\tc;d"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Amount\n12,50\n3,20", "Name\nSmith, Ann\nLee, Bo", 'a,b\n"never closed,2\n3,4', "CARD|SHOP,12.50\nCARD|FUEL,40"],
+)
 def test_with_no_evident_separator_the_lines_stay_as_they_are(text):
     assert text_of(text.encode(), "a.csv") == text

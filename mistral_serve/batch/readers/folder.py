@@ -75,7 +75,7 @@ class Folder(Table):
             return None
         data = read_if_local(path, self._settings, self.folder, pipes=False)
         assert isinstance(data, bytes)
-        charset = self._job.encoding if kind == kinds.MAIL else kinds.unless_utf_8(data, self._job.encoding)
+        charset = self._job.encoding if kind == kinds.MAIL else kinds.where_needed(data, self._job.encoding)
         return kinds.labelled(data, "", f"{kind};charset={charset}") if charset and kinds.label_of(data) else None
 
     def _count_or_error(self, path: str) -> int | str:

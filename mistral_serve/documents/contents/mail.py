@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 from mistral_serve.documents.contents.sections import Enclosure, Section, seen
 from mistral_serve.documents.contents.text import decoded
 from mistral_serve.documents.contents.web_page import page_text
-from mistral_serve.documents.kinds import HTML, MAIL, PLAIN, is_named_as_a_document, labelled, unless_utf_8
+from mistral_serve.documents.kinds import HTML, MAIL, PLAIN, is_named_as_a_document, labelled, where_needed
 from mistral_serve.documents.refusal import Refused
 
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
@@ -109,7 +109,7 @@ def _enclosure(part: Any, charset: str) -> Enclosure:
 
 
 def _charset_of(part: Any, data: bytes, otherwise: str) -> str:
-    return part.get_content_charset() or (otherwise and unless_utf_8(data, otherwise))
+    return part.get_content_charset() or (otherwise and where_needed(data, otherwise))
 
 
 def _leaves(part: Any) -> Iterator[Any]:

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import webencodings
 
 from mistral_serve.documents.contents.sections import Section, on_one_line, seen, table
+from mistral_serve.documents.kinds import stated_charset
 from mistral_serve.documents.refusal import Refused
 
 
 def read_text(data: bytes, charset: str) -> Iterator[Section]:
-    yield Section(text=decoded(data, charset))
+    is_xml = data.startswith(b"<?xml")
+    yield Section(text=decoded(data, charset or (stated_charset(data) if is_xml else "")))
 
 
 def read_csv(data: bytes, charset: str) -> Iterator[Section]:
@@ -21,7 +23,8 @@ def read_csv(data: bytes, charset: str) -> Iterator[Section]:
     text = decoded(data, charset)
     splits = [_split(text, separator) for separator in "\t;|,"]
     evidence, rows = max(splits, key=lambda split: split[0])
-    yield Section(text=table([*map(on_one_line, row)] for row in rows) if evidence else text)
+    is_evident = [count for count, _ in splits].count(evidence) == 1
+    yield Section(text=table([*map(on_one_line, row)] for row in rows) if is_evident else text)
 
 
 def decoded(data: bytes, charset: str) -> str:
@@ -47,6 +50,6 @@ def _split(text: str, separator: str) -> tuple[int, list[list[str]]]:
     except csv.Error:
         return 0, []
     width, count = next(iter(Counter(len(row) for row in rows if len(row) > 1).most_common(1)), (0, 0))
-    header = next((separator.join(row) for row in rows if len(row) == width), "")
+    header = ",".join(cell.replace(",", "") for cell in next((row for row in rows if len(row) == width), []))
     is_punctuation = separator == "," and re.search(r"\d,\d|, ", header)  # of amounts or prose, in a single column
     return (0, []) if is_punctuation or 2 * count < sum(map(any, rows)) else (count, rows)

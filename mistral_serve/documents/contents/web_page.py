@@ -14,6 +14,7 @@ from mistral_serve.documents.contents.css import Look, Style, Styles, columns_of
 from mistral_serve.documents.contents.sections import BREAK, Section, tidy
 from mistral_serve.documents.contents.text import decoded
 from mistral_serve.documents.data_urls import is_data_url, read_data_url
+from mistral_serve.documents.kinds import stated_charset
 from mistral_serve.documents.refusal import Refused
 
 _NEVER_SHOWN = "audio datalist defs desc head iframe metadata noembed noframes rp script style template title video"
@@ -26,7 +27,6 @@ _DISPLAY = {
     **dict.fromkeys(_BLOCKS.split(), "block"),
     **dict.fromkeys(["button", "img", "input", "select", "textarea"], "inline-block"),
 }
-_CHARSET = re.compile(rb"""(?i)<meta[^>]{1,200}charset\s*=\s*["']?([\w.:-]{1,40})""")
 
 
 def read_web_page(data: bytes, charset: str) -> Iterator[Section]:
@@ -37,9 +37,7 @@ def read_web_page(data: bytes, charset: str) -> Iterator[Section]:
 
 def page_text(data: bytes, charset: str, section: Section, in_mail: Mapping[str, bytes] | None = None) -> str:
     """Its pictures go into `section`. `in_mail` has those of its mail, by their Content-ID."""
-    if not charset and (stated := _CHARSET.search(data[:4096])) and not stated[1].lower().startswith(b"utf-16"):
-        charset = stated[1].decode()
-    root = tinyhtml5.parse(decoded(data, charset), namespace_html_elements=False)
+    root = tinyhtml5.parse(decoded(data, charset or stated_charset(data)), namespace_html_elements=False)
     # A style sheet that is not fetched may give any ground. A mail program does not fetch it either.
     is_styled_elsewhere = in_mail is None and any("stylesheet" in link.get("rel", "") for link in root.iter("link"))
     page = _Page(Styles(root.iter("style")), section, in_mail or {})
