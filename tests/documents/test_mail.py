@@ -75,6 +75,21 @@ def test_each_attachment_follows_under_its_name_and_each_page_can_be_asked_alone
     assert [page.text for page in read(eml(letter.as_bytes()), page=3, max_pages=1)] == ["Two"]
 
 
+def test_a_picture_that_the_body_does_not_place_is_an_attachment():
+    html = '<img src="cid:scan10"><a href="cid:linked">See</a>'
+    letter = mail(html=html, inline={"scan10": LOGO, "scan1": LOGO + b"\0", "linked": LOGO + b"\0\0"})
+    assert [piece["files"] for piece in pieces(letter, "a.eml")] == [[len(LOGO) + more] for more in range(3)]
+
+
+def test_a_dot_in_a_name_is_no_suffix_and_a_business_card_fails_no_mail():
+    letter = message("Hi")
+    letter.add_attachment(b"FN:M\xfcller", "text", "x-vcard", filename="a.vcf")
+    assert read(eml(letter.as_bytes()))[1].text == "(not a document, and not read)"
+
+    letter.add_attachment(b"\xd0\xcf\x11\xe0", "application", "msword", filename="Invoice no. 17")
+    assert "it is a text document (.doc)" in refusal(eml(letter.as_bytes()))
+
+
 def test_a_forwarded_mail_may_be_in_base64():
     head = b"From: a\nContent-Type: message/rfc822\nContent-Transfer-Encoding: base64\n\n"
     assert pieces(head + base64.encodebytes(mail("Earlier")), "a.eml")[1]["text"] == f"{HEADERS}\n\nEarlier"
@@ -103,10 +118,11 @@ def test_an_attachment_that_cannot_be_read_fails_its_mail(attachment, cause):
         (mail("Hi", bill_pdf=BILL)[:-300], "cut off"),
         (b"From: a\nContent-Type: application/x-pkcs7-mime\n\nMIAG", "encrypted"),
         (b"From: a\nContent-Type: application/ms-tnef\n\neJ8+", "winmail.dat"),
+        (mail("Hi", winmail_dat=b"x"), "winmail.dat"),
         (b"Dear Ann,\n\nhello", "it is no mail"),
         (mail("Hi", bank_csv=b"M\xfcller"), 'attachment "bank.csv": it is not text in'),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_cannot_be_shown_whole_is_refused(data, cause):
     with pytest.raises(Refused, match=re.escape(cause)):

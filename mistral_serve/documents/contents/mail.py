@@ -3,6 +3,7 @@
 import base64
 import codecs
 import mimetypes
+import re
 from collections.abc import Iterator
 from email import errors, headerregistry, message_from_bytes, policy
 from typing import Any
@@ -21,6 +22,8 @@ _SEALED = {
     "application/ms-tnef": "its content is in Outlook's own format (winmail.dat)",
 }
 _SIGNATURES = ("application/pkcs7-signature", "application/pgp-signature")
+_PLACED = re.compile(rb"""(?i)(?:src|background|url)\s*[=(]["'\s]*cid:([^\s"'<>)]+)""")
+_SUFFIX = re.compile(r"(?i)\.\d?[a-z][a-z\d]{0,7}\Z")  # which "Invoice no. 17" lacks
 _CUT_OFF = (errors.CloseBoundaryNotFoundDefect, errors.StartBoundaryNotFoundDefect, errors.NoBoundaryInMultipartDefect)
 
 # As they were written. Parsed, an address that breaks a rule is dropped, and so is such a date.
@@ -48,7 +51,7 @@ class _Mail:
         self._charset = charset
         self.section = Section("mail")
         self.attachments: list[Any] = []
-        self._pages = b""  # the HTML of the body
+        self._placed: set[bytes] = set()  # the Content-IDs that the body's HTML has as pictures
         self._pictures = {
             _id_of(part): part.get_payload(decode=True)
             for part in _leaves(message)
@@ -58,6 +61,8 @@ class _Mail:
     def body(self, part: Any) -> list[str]:
         """The texts that are shown of a part. What is no text goes to `attachments`."""
         kind = part.get_content_type().replace("/x-", "/")
+        if part.get_filename("").lower() == "winmail.dat":  # whatever a mail server has labelled it
+            kind = "application/ms-tnef"
         if kind in _SEALED:
             raise Refused(f"{_SEALED[kind]}; open it in a mail program, and save its text and attachments")
         if any(isinstance(defect, _CUT_OFF) for defect in part.defects):
@@ -73,7 +78,7 @@ class _Mail:
         charset = _charset_of(part, data, self._charset)
         if kind == PLAIN:
             return [decoded(data, charset).rstrip()]
-        self._pages += unquote_to_bytes(data)
+        self._placed.update(map(unquote_to_bytes, _PLACED.findall(data)))
         return [page_text(data, charset, self.section, self._pictures)]
 
     def _one_version(self, versions: list[Any]) -> list[str]:
@@ -89,7 +94,7 @@ class _Mail:
     def is_in_the_body(self, part: Any) -> bool:
         """As a picture of its page, whether that shows it or not."""
         is_picture = part.get_content_maintype() == "image" or self._pictures.get(_id_of(part)) in self.section.pictures
-        return is_picture and bool(_id_of(part)) and f"cid:{_id_of(part)}".encode() in self._pages
+        return is_picture and _id_of(part).encode() in self._placed
 
 
 def _enclosure(part: Any, charset: str) -> Enclosure:
@@ -103,8 +108,11 @@ def _enclosure(part: Any, charset: str) -> Enclosure:
     else:
         data = part.get_payload(decode=True)
         suffix = mimetypes.guess_extension(kind) or ""
-        if not name or ("." not in name and is_named_as_a_document(f"a{suffix}")):
+        if not name or (not _SUFFIX.search(name) and is_named_as_a_document(f"a{suffix}")):
             name = (name or "unnamed") + suffix
+        # Outlook's business cards are in the sender's code page and do not say so. One should not fail an invoice.
+        if kind.endswith("vcard") and not part.get_content_charset() and not data.isascii():
+            return Enclosure("attachment", name, data)
     return Enclosure("attachment", name, labelled(data, name, f"{kind};charset={_charset_of(part, data, charset)}"))
 
 
