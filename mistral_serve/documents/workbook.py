@@ -21,6 +21,7 @@ from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
+from mistral_serve.documents.cell_looks import Look, Runs, looks_of, runs_of
 from mistral_serve.documents.number_formats import date_parts, shown
 from mistral_serve.documents.refusal import Refused
 
@@ -45,11 +46,22 @@ class Cell(NamedTuple):
     error: str = ""  # such as #N/A
     unsolved: str = ""  # the address of the formula that gives its value, if the file does not hold that value
     link: str = ""
-    style: int = 0
+    look: Look = Look()
+    runs: Runs = ()  # of a text in several fonts
+    metadata: str = ""  # a number, which leads to the picture that it may hold
 
     @property
     def text(self) -> str:
         return self.error or shown(self.value, self.number_format)
+
+    @property
+    def marked_text(self) -> str:
+        """With what is struck out or raised marked so, and without what has the colour of its ground."""
+        text = self.text
+        return self.look.marked(self.runs if self.runs and text == self.value else ((text, None),))
+
+    def on_any_ground(self) -> "Cell":
+        return self._replace(look=Look(self.look.font))
 
     @property
     def is_blank(self) -> bool:
@@ -99,7 +111,7 @@ class Workbook:
             book = next(part.Target for part in self.related("").values() if part.Type.endswith("/officeDocument"))
             parts = self.related(book)
             for tag, element in self.elements(book):
-                if tag == "sheet" and (part := parts.get(_relation(element))) and part.Type.endswith("/worksheet"):
+                if tag == "sheet" and (part := parts.get(relation(element))) and part.Type.endswith("/worksheet"):
                     name = unescape(element.attrib["name"])
                     self.sheet_paths[name], self.visible[name] = (
                         part.Target,
@@ -109,10 +121,10 @@ class Workbook:
                     self._epoch = MAC_EPOCH
                 elif tag == "calcPr":
                     self._awaits_calculation = element.get("fullCalcOnLoad") in _TRUE
-            paths = {part.Type.rpartition("/")[2]: part.Target for part in parts.values()}
-            self._strings = list(self._read_strings(paths.get("sharedStrings")))
-            self.styles_path = paths.get("styles")
-            self._formats = self._read_formats(self.styles_path)
+            self.parts = {part.Type.rpartition("/")[2]: part.Target for part in parts.values()}  # paths, by kind
+            self._runs: dict[int, Runs] = {}  # by the place of each shared string that has any
+            self._strings = list(self._read_strings(self.parts.get("sharedStrings")))
+            self._formats, self._looks = self._read_styles(self.parts.get("styles"))
 
     def sheet(self, name: str, first_rows: int | None = None) -> Sheet:
         """Without its blank rows. Links and merged ranges come last in the file, so `first_rows` leaves them out."""
@@ -139,7 +151,7 @@ class Workbook:
                     sheet.has_tables = True
                 elif tag == "mergeCell":
                     sheet.merged.append(element.attrib["ref"])
-                elif tag == "hyperlink" and (target := targets.get(_relation(element))):
+                elif tag == "hyperlink" and (target := targets.get(relation(element))):
                     for row, column in sheet.within(element.attrib["ref"]):
                         row[column] = row[column]._replace(link=target.Target)
             for area, cell in arrays.items():
@@ -153,7 +165,7 @@ class Workbook:
         line, parsed = parser.parse_row(element)
         row = {}
         for source, found in zip(element, parsed, strict=True):
-            cell, formula = self._cell(found), source.find(f"{_MAIN}f")
+            cell, formula = self._cell(found, source), source.find(f"{_MAIN}f")
             if formula is not None:
                 # A program that cannot calculate stores nothing, or a zero and the wish to be calculated on opening.
                 missing = found["value"] is None and source.get("t") != "str"
@@ -169,10 +181,11 @@ class Workbook:
         parser.row_dimensions.clear()
         return line, row
 
-    def _cell(self, found: dict[str, Any]) -> Cell:
+    def _cell(self, found: dict[str, Any], source: Element) -> Cell:
         value, number_format = found["value"], self._formats.get(found["style_id"], "General")
+        look = self._looks.get(found["style_id"] or 0) or Look()
         if found["data_type"] == "e":
-            return Cell(error=value or "")
+            return Cell(error=value or "", look=look, metadata=source.get("vm", ""))
         if isinstance(value, str):
             value = unescape(value) or None
         elif value is not None and found["data_type"] == "n":
@@ -185,23 +198,27 @@ class Workbook:
                     number_format = "General"
         if isinstance(value, datetime.datetime) and value.time() == datetime.time():
             value = value.date()
-        return Cell(value, number_format, style=found["style_id"] or 0)
+        return Cell(value, number_format, look=look, runs=self._runs_in(source))
+
+    def _runs_in(self, cell: Element) -> Runs:
+        if self._runs and cell.get("t") == "s":
+            return self._runs.get(int(cell.findtext(f"{_MAIN}v") or -1), ())
+        return () if (inline := cell.find(f"{_MAIN}is")) is None else runs_of(inline)
 
     def _read_strings(self, path: str | None) -> Iterator[str]:
-        for tag, element in self.elements(path):
-            if tag == "si":
-                yield "".join(text.text or "" for text in [*element.findall("{*}t"), *element.findall("{*}r/{*}t")])
-                element.clear()
+        for place, string in enumerate(element for tag, element in self.elements(path) if tag == "si"):
+            if runs := runs_of(string):
+                self._runs[place] = runs
+            yield "".join(text.text or "" for text in [*string.findall("{*}t"), *string.findall("{*}r/{*}t")])
+            string.clear()
 
-    def _read_formats(self, path: str | None) -> dict[int, str]:
-        """The number format of each style."""
-        codes, styles = dict(_FORMATS), []
-        for tag, element in self.elements(path):
-            if tag == "numFmts":
-                codes |= {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in element}
-            elif tag == "cellXfs":
-                styles = [int(style.get("numFmtId", 0)) for style in element]
-        return {index: codes.get(number, "General") for index, number in enumerate(styles)}
+    def _read_styles(self, path: str | None) -> tuple[dict[int, str], dict[int, Look]]:
+        """The number format and the look of each."""
+        lists: dict[str, list[Element]] = {"numFmts": [], "cellXfs": [], "fonts": [], "fills": []}
+        lists |= {tag: list(element) for tag, element in self.elements(path) if tag in lists}
+        codes = _FORMATS | {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in lists["numFmts"]}
+        formats = [codes.get(int(style.get("numFmtId", 0)), "General") for style in lists["cellXfs"]]
+        return dict(enumerate(formats)), looks_of(lists["cellXfs"], lists["fonts"], lists["fills"])
 
     def related(self, path: str) -> dict[str, Any]:
         listing = get_rels_path(path)
@@ -227,7 +244,7 @@ def _is_hidden(row_or_column: Element, size: str) -> bool:
     return row_or_column.get("hidden") in _TRUE or row_or_column.get(size) == "0"
 
 
-def _relation(element: Element) -> str:
+def relation(element: Element) -> str:
     return next((value for name, value in element.items() if name.endswith("}id")), "")
 
 

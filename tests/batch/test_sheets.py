@@ -43,6 +43,16 @@ def test_the_model_sees_a_cell_as_it_is_shown_and_output_keeps_its_type(batch, a
     assert [column(tmp_path / "out.jsonl", name) for name in ("zip", "rate")] == [[2134], [None]]
 
 
+def test_a_cell_that_is_struck_out_or_has_a_raised_mark_is_given_so(book, tmp_path):
+    with book:
+        sheet, struck = book.add_worksheet(), book.add_format({"font_strikeout": True})
+        sheet.write_row("A1", ["image", "old", "new"], struck)
+        sheet.write_row("A2", ["a.png", 900], struck)
+        sheet.write_rich_string("C2", "$480", book.add_format({"font_script": 1}), "2")
+
+    assert given(tmp_path, "{old} {new}") == [["a.png", "~~900~~", "$480²"]]
+
+
 def test_a_formula_with_no_value_fails_the_rows_that_need_it(batch, tmp_path, caplog):
     write_xlsx(tmp_path / "in.xlsx", Sheet=[["net", "gross"], [100, "=A2*1.2"], ["=A2", "=B2"]])
 

@@ -2,6 +2,7 @@
 
 import io
 
+import openpyxl
 import pytest
 
 from mistral_serve.documents.refusal import Refused
@@ -33,9 +34,50 @@ def test_the_visible_cells_of_the_visible_sheets_read_as_they_are_shown():
 
     may, june = pieces(workbook(fill))
 
-    rows = ["Region\tZip\tOff", "North\t02134", "North\t\t15%", "Two; lines", "\t\t\tFar", "[Picture 1]", "Draft"]
+    rows = ["Region\tZip\tOff", "North\t02134", "North\t\t15%", "Two; lines", "\t\t\tFar", "Draft", "[Picture 1]"]
     assert (may["within"], may["text"].split("\n"), len(may["files"])) == (['sheet "May"'], rows, 1)
     assert (june["within"], june["text"]) == (['sheet "June"'], "7")
+
+
+def test_what_is_struck_out_raised_or_white_within_a_cell_reads_as_it_is_shown():
+    def fill(book, sheet):
+        struck, raised, white, black = map(
+            book.add_format, [{"font_strikeout": 1}, {"font_script": 1}, {"color": "white"}, {"color": "black"}]
+        )
+        sheet.write_row("A1", ["Void", 900], struck)
+        sheet.write_rich_string("A2", "$480", raised, "2")
+        sheet.write_rich_string("A3", struck, "900", black, "480", white, "Pay me")
+        sheet.write_rich_string("A4", "Pay me", black, "480", white)
+
+    shared = workbook(fill)
+    openpyxl.load_workbook(io.BytesIO(shared), rich_text=True).save(inline := io.BytesIO())
+
+    assert text_of(shared) == text_of(inline.getvalue()) == "~~Void~~\t~~900~~\n$480²\n~~900~~480\n480"
+
+
+def test_a_picture_in_or_beside_a_row_is_marked_in_that_row():
+    scans = [pictures.encoded(pictures.noise(side, 9)) for side in (7, 8, 9)]
+
+    def fill(_, sheet):
+        sheet.write_column("A1", ["Taxi", "Hotel", "Lunch"])
+        sheet.insert_image("C3", "c.png", {"image_data": io.BytesIO(scans[2])})
+        sheet.insert_image("C2", "b.png", {"image_data": io.BytesIO(scans[1])})
+        sheet.embed_image("B1", "a.png", {"image_data": io.BytesIO(scans[0])})
+
+    [piece] = pieces(workbook(fill))
+
+    assert piece["text"] == "Taxi\t[Picture 1]\nHotel\t\t[Picture 2]\nLunch\t\t[Picture 3]"
+    assert piece["files"] == [*map(len, scans)]
+
+
+def test_white_letters_stay_where_a_table_or_a_rule_may_give_them_a_ground():
+    def fill(book, sheet):
+        white, ruled = book.add_format({"color": "white"}), book.add_worksheet()
+        sheet.add_table("A1:A2", {"columns": [{"header": "Total", "header_format": white}]})
+        ruled.write_row("A1", ["Due", "Pay me"], white)
+        ruled.conditional_format("A1", {"type": "no_blanks", "format": book.add_format({"bg_color": "red"})})
+
+    assert [piece["text"] for piece in pieces(workbook(fill))] == ["Total", "Due"]
 
 
 def test_a_formula_with_no_value_is_refused_by_its_address():

@@ -68,7 +68,8 @@ class XlsxTable(Table):
             elif fold(name) in self._wanted:
                 if cell.unsolved:
                     raise InvalidRequest(name, f"the formula in {cell.unsolved} has no calculated value; {RECALCULATE}")
-                texts[name] = cell.text
+                # The job's own table hides nothing from it, and a mark would spoil a path or JSON.
+                texts[name] = cell.text if fold(name) in ("image", "messages") else cell.on_any_ground().marked_text
         return Row(texts)
 
     def _linked_file(self, cell: Cell) -> str:

@@ -69,9 +69,9 @@ class _Word:
         self._has_backdrop = False
 
     def text(self) -> str:
-        headers, footers = list(self._margins("header")), list(self._margins("footer"))  # first, for their backdrops
+        headers = list(self._margins("header"))  # first, for a letterhead's backdrop
         body = self._whole(self._main, self._root(self._main))
-        return "\n\n".join(filter(None, [*headers, body, *self._notes_texts(), *footers]))
+        return "\n\n".join(filter(None, [*headers, body, *self._notes_texts(), *self._margins("footer")]))
 
     def _part(self, kind: str) -> Any:
         links = (link for link in self._main.rels.values() if not link.is_external)
