@@ -108,6 +108,8 @@ class Workbook:
         self._epoch, self._awaits_calculation = WINDOWS_EPOCH, False
         with _refusing():
             self._archive = zipfile.ZipFile(file)
+            # XlsxWriter begins the name of one part with a slash.
+            self._archive.NameToInfo = {entry.filename.lstrip("/"): entry for entry in self._archive.infolist()}
             book = next(part.Target for part in self.related("").values() if part.Type.endswith("/officeDocument"))
             parts = self.related(book)
             for tag, element in self.elements(book):

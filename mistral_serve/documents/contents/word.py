@@ -27,7 +27,7 @@ _CHARACTERS = {f"{W}tab": "\t", f"{W}ptab": "\t", f"{W}br": "\n", f"{W}cr": "\n"
 _AROUND = {f"{W}rt": "({})", f"{_MATH}num": "({})/", f"{_MATH}sup": "^({})", f"{_MATH}sub": "_({})"}
 _AROUND |= {f"{_MATH}den": "({})", f"{_MATH}d": "({})", f"{_MATH}rad": "√({})", f"{_MATH}deg": "root {}: "}
 _NOTE_MARKS = {"footnote": "^{}", "endnote": "^end {}", "comment": "Comment {}"}
-# What lies behind text and may give it any ground, but for a watermark's words. A letterhead's lies behind the body too.
+# What lies behind text and may give it any ground. A watermark's words do not.
 _BACKDROP = "boolean(.//*[@behindDoc='1' or contains(@style, 'z-index:-')][not(.//*[local-name()='textpath'])])"
 # The ticks, boxes and signs of fonts that have no Unicode.
 _SYMBOLS = {
