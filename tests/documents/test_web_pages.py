@@ -45,6 +45,7 @@ SHOWN = {
         "Item\tDebit\tCredit\nSize | L; Colour | red\t\t48\n\t\tNet 4; VAT 1\n~~Void~~\t~~900~~"
     ),
     '<div style="display:flex"> <b>Rent</b> <i hidden></i><!-- --><b></b> <b>12</b></div>': "Rent\t\t12",
+    '<div style="display:grid"><p style="display:flex"><b>Rent</b><b></b><b>12</b></div>': "Rent\t\t12",
     '<div style="display:flex; flex-direction:column"><b>250</b><b></b><b>9</b></div>': "250\n9",
     '<div style="display:grid; grid-template-columns: 2fr repeat(2, minmax(0, 1fr))"><b>A</b><b></b><b>1</b>'
     "<b>B</b><b>2</b><b></b></div>": "A\t\t1\nB\t2",

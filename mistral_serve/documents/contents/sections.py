@@ -60,10 +60,10 @@ def table(rows: Iterable[list[str]]) -> str:
     leftmost = min((places[0] for _, places in filled), default=0)
 
     def line(row: list[str], places: list[int]) -> str:
-        if has_columns:
-            is_layout = places == [leftmost] and "\n" in row[leftmost]
+        if len(places) == 1 and (places == [leftmost] or not has_columns):
+            is_layout = bool(re.search("[\t\n]", row[places[0]]))
         else:
-            is_layout = any("\n" in cell and (len(places) == 1 or "\t" in cell) for cell in row)
+            is_layout = not has_columns and any("\n" in cell and "\t" in cell for cell in row)
         return "\n".join(row[place] for place in places) if is_layout else "\t".join(map(on_one_line, row)).rstrip("\t")
 
     return "\n".join(line(*each) for each in filled)

@@ -147,10 +147,8 @@ class _Page:
 
 
 def _takes_room(tag: str, style: Style) -> bool:
-    return "none" not in (_DISPLAY.get(tag), style.get("display")) and style.get("position") not in (
-        "absolute",
-        "fixed",
-    )
+    is_gone = "none" in (_DISPLAY.get(tag), style.get("display"))
+    return not is_gone and style.get("position") not in ("absolute", "fixed")
 
 
 def _run(text: str | None, look: Look) -> str:
