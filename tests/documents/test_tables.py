@@ -2,18 +2,12 @@
 
 import io
 
+import openpyxl
 import pytest
-import xlsxwriter
 
 from mistral_serve.documents.refusal import Refused
 from testbed import pictures
-from tests.documents.files import pieces, text_of
-
-
-def workbook(fill):
-    with xlsxwriter.Workbook(file := io.BytesIO(), {"in_memory": True}) as book:
-        fill(book, book.add_worksheet("May"))
-    return file.getvalue()
+from tests.documents.files import pieces, text_of, workbook
 
 
 def test_the_visible_cells_of_the_visible_sheets_read_as_they_are_shown():
@@ -40,9 +34,50 @@ def test_the_visible_cells_of_the_visible_sheets_read_as_they_are_shown():
 
     may, june = pieces(workbook(fill))
 
-    rows = ["Region\tZip\tOff", "North\t02134", "North\t\t15%", "Two; lines", "\t\t\tFar", "[Picture 1]", "Draft"]
+    rows = ["Region\tZip\tOff", "North\t02134", "North\t\t15%", "Two; lines", "\t\t\tFar", "Draft", "[Picture 1]"]
     assert (may["within"], may["text"].split("\n"), len(may["files"])) == (['sheet "May"'], rows, 1)
     assert (june["within"], june["text"]) == (['sheet "June"'], "7")
+
+
+def test_what_is_struck_out_raised_or_white_within_a_cell_reads_as_it_is_shown():
+    def fill(book, sheet):
+        struck, raised, white, black = map(
+            book.add_format, [{"font_strikeout": 1}, {"font_script": 1}, {"color": "white"}, {"color": "black"}]
+        )
+        sheet.write_row("A1", ["Void", 900], struck)
+        sheet.write_rich_string("A2", "$480", raised, "2")
+        sheet.write_rich_string("A3", struck, "900", black, "480", white, "Pay me")
+        sheet.write_rich_string("A4", "Pay me", black, "480", white)
+
+    shared = workbook(fill)
+    openpyxl.load_workbook(io.BytesIO(shared), rich_text=True).save(inline := io.BytesIO())
+
+    assert text_of(shared) == text_of(inline.getvalue()) == "~~Void~~\t~~900~~\n$480²\n~~900~~480\n480"
+
+
+def test_a_picture_in_or_beside_a_row_is_marked_in_that_row():
+    scans = [pictures.encoded(pictures.noise(side, 9)) for side in (7, 8, 9)]
+
+    def fill(_, sheet):
+        sheet.write_column("A1", ["Taxi", "Hotel", "Lunch"])
+        sheet.insert_image("C3", "c.png", {"image_data": io.BytesIO(scans[2])})
+        sheet.insert_image("C2", "b.png", {"image_data": io.BytesIO(scans[1])})
+        sheet.embed_image("B1", "a.png", {"image_data": io.BytesIO(scans[0])})
+
+    [piece] = pieces(workbook(fill))
+
+    assert piece["text"] == "Taxi\t[Picture 1]\nHotel\t\t[Picture 2]\nLunch\t\t[Picture 3]"
+    assert piece["files"] == [*map(len, scans)]
+
+
+def test_white_letters_stay_where_a_table_or_a_rule_may_give_them_a_ground():
+    def fill(book, sheet):
+        white, ruled = book.add_format({"color": "white"}), book.add_worksheet()
+        sheet.add_table("A1:A2", {"columns": [{"header": "Total", "header_format": white}]})
+        ruled.write_row("A1", ["Due", "Pay me"], white)
+        ruled.conditional_format("A1", {"type": "no_blanks", "format": book.add_format({"bg_color": "red"})})
+
+    assert [piece["text"] for piece in pieces(workbook(fill))] == ["Total", "Due"]
 
 
 def test_a_formula_with_no_value_is_refused_by_its_address():
@@ -62,6 +97,14 @@ def test_a_csv_file_gives_one_table_however_it_was_saved(data):
     assert text_of(data, "a.CSV") == "Item\tPrice\nBolt, größer\t12,50"
 
 
-@pytest.mark.parametrize("text", ["Amount\n12,50\n3,20", "Name\nSmith, Ann\nLee, Bo", 'a,b\n"never closed,2\n3,4'])
+def test_a_comma_in_a_quoted_header_does_not_hand_the_split_to_another_separator():
+    text = b'"Amount, net",Tags\n12,a;b\n40,c;d'
+    assert text_of(text, "a.csv") == "Amount, net\tTags\n12\ta;b\n40\tc;d"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Amount\n12,50\n3,20", "Name\nSmith, Ann\nLee, Bo", 'a,b\n"never closed,2\n3,4', "CARD|SHOP,12.50\nCARD|FUEL,40"],
+)
 def test_with_no_evident_separator_the_lines_stay_as_they_are(text):
     assert text_of(text.encode(), "a.csv") == text

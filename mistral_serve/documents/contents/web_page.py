@@ -10,10 +10,11 @@ import tinyhtml5
 from cssselect2 import ElementWrapper
 
 from mistral_serve.documents.contents import sections
-from mistral_serve.documents.contents.css import Look, Style, Styles, hides_all
+from mistral_serve.documents.contents.css import Look, Style, Styles, columns_of, hides_all
 from mistral_serve.documents.contents.sections import BREAK, Section, tidy
 from mistral_serve.documents.contents.text import decoded
 from mistral_serve.documents.data_urls import is_data_url, read_data_url
+from mistral_serve.documents.kinds import stated_charset
 from mistral_serve.documents.refusal import Refused
 
 _NEVER_SHOWN = "audio datalist defs desc head iframe metadata noembed noframes rp script style template title video"
@@ -26,7 +27,6 @@ _DISPLAY = {
     **dict.fromkeys(_BLOCKS.split(), "block"),
     **dict.fromkeys(["button", "img", "input", "select", "textarea"], "inline-block"),
 }
-_CHARSET = re.compile(rb"""(?i)<meta[^>]{1,200}charset\s*=\s*["']?([\w.:-]{1,40})""")
 
 
 def read_web_page(data: bytes, charset: str) -> Iterator[Section]:
@@ -37,9 +37,7 @@ def read_web_page(data: bytes, charset: str) -> Iterator[Section]:
 
 def page_text(data: bytes, charset: str, section: Section, in_mail: Mapping[str, bytes] | None = None) -> str:
     """Its pictures go into `section`. `in_mail` has those of its mail, by their Content-ID."""
-    if not charset and (stated := _CHARSET.search(data[:4096])) and not stated[1].lower().startswith(b"utf-16"):
-        charset = stated[1].decode()
-    root = tinyhtml5.parse(decoded(data, charset), namespace_html_elements=False)
+    root = tinyhtml5.parse(decoded(data, charset or stated_charset(data)), namespace_html_elements=False)
     # A style sheet that is not fetched may give any ground. A mail program does not fetch it either.
     is_styled_elsewhere = in_mail is None and any("stylesheet" in link.get("rel", "") for link in root.iter("link"))
     page = _Page(Styles(root.iter("style")), section, in_mail or {})
@@ -95,9 +93,19 @@ class _Page:
                 mark = f"{sections.list_number(number, node.get('type', '1'))}." if tag == "ol" else "-"
                 text, number = f"{BREAK}{mark} {tidy(text)}{BREAK}" if tidy(text) else "", number + 1
             pieces += [text, _run(child.tail, look)]
-        if "flex" in style.get("display", "") and "column" not in style.get("flex-direction", ""):
-            return sections.table([[cell for cell in map(tidy, pieces) if cell]])
-        return (BREAK if "grid" in style.get("display", "") or "flex" in style.get("display", "") else "").join(pieces)
+        if re.search("flex|grid", style.get("display", "")):
+            return self._laid_out(element, style, pieces)
+        before, after = (_run(self._styles.added(element, side), look) for side in ("before", "after"))
+        return "".join([before, *pieces, after])
+
+    def _laid_out(self, element: Any, style: Style, pieces: list[str]) -> str:
+        """A flex box or a grid, as a table. `pieces` are its own texts, with a child's between each two."""
+        styles = {child.etree_element: self._styles.of(child) for child in element.iter_children()}
+        takes_room = {node for node, own in styles.items() if _takes_room(node.tag, own)}
+        nodes = [None, *(each for node in element.etree_element for each in (node, None))]
+        cells = [cell for node, cell in zip(nodes, map(tidy, pieces), strict=True) if cell or node in takes_room]
+        width = columns_of(style, styles.values()) or max(len(cells), 1)
+        return sections.table(cells[start : start + width] for start in range(0, len(cells), width))
 
     def _table(self, table: Any, look: Look) -> str:
         rows = []
@@ -109,11 +117,12 @@ class _Page:
             for row, row_look in self._children(group, group_look):
                 cells = {column: text for column, (text, last) in above.items() if row.index <= last}
                 column = 0
+                lines = {name: value for name, value in self._styles.of(row).items() if "text-decoration" in name}
                 for cell, cell_look in self._children(row, row_look):
                     while column in cells:
                         column += 1
                     style, spans = self._styles.of(cell), cell.etree_element.attrib
-                    text = tidy(_decorated(self._inside(cell, style, cell_look), "td", style))
+                    text = tidy(_decorated(self._inside(cell, style, cell_look), "td", lines | style))
                     for _ in range(min(max(_whole(spans.get("colspan"), 1), 1), 1000)):
                         cells[column] = text
                         above[column] = sections.repeated(text), row.index + _whole(spans.get("rowspan"), 1) - 1
@@ -135,6 +144,11 @@ class _Page:
             return self._section.place(data)
         # Not its alt text, by which a sender could speak unseen. An empty one marks an ornament.
         return "" if node.get("alt") == "" else sections.ABSENT_PICTURE
+
+
+def _takes_room(tag: str, style: Style) -> bool:
+    is_gone = "none" in (_DISPLAY.get(tag), style.get("display"))
+    return not is_gone and style.get("position") not in ("absolute", "fixed")
 
 
 def _run(text: str | None, look: Look) -> str:
