@@ -93,8 +93,9 @@ class History:
         if block.get("context"):
             yield _text(f"About the document that follows: {block['context']}", path)
         match block.get("source"):
-            case {"type": "base64", "data": str(data)}:
-                yield {"type": kind, "file_data": data, "filename": title}, path
+            case {"type": "base64", "data": str(data), **more}:
+                url = f"data:{more.get('media_type', '')!s:.99};base64,{data}"  # text is known only by its label
+                yield {"type": kind, "file_data": data and url, "filename": title}, path
             case {"type": "url", "url": str(url)}:
                 yield {"type": kind, "file_url": url, "filename": title}, path
             case {"type": "text", "data": content} | {"type": "content", "content": content}:

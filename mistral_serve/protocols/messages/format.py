@@ -60,6 +60,7 @@ class _Anthropic(WireFormat):
     def parse(self, body: Body) -> list[ChatRequest]:
         reading = Reading(body, self.takes, self.settings, self.reasons)
         given, self._rewriting = reading.given, reading.rewriting
+        self._rewriting.messages.clear()  # or a waiting request would hold its files' base64 beside their bytes
         self.stream = isinstance(given, MessagesRequest) and given.stream
         # A program that did not ask for thinking takes the first block for the answer.
         self._shows_thoughts = given.thinking is not None

@@ -58,6 +58,9 @@ class Responses(WireFormat):
         self.stream = reading.given.stream
         self._head = {"id": new_id("resp"), "created_at": int(time.time()), "model": self.model_name}
         self._head |= _ALWAYS | _options(reading)
+        # Or a waiting request would hold its files' base64 beside their bytes.
+        reading.given = reading.given.model_copy(update={"input": []})
+        reading.rewriting.messages.clear()
         self._outputs: list[Output] = []
         self._logprobs: list[Item] = []  # of tokens that have shown no text yet
         self._sent = 0
