@@ -29,6 +29,7 @@ class Answer(BaseModel):
     confidence: list[tuple[FieldPath, float]] | None = None
     completion: Any = None  # the whole response, to a request in OpenAI's format
     links: dict[str, Version] = {}
+    sources: list[tuple[FieldPath, str]] | None = None  # found later, and stored in a line of their own
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Job:
     limit: int | None = None
     recursive: bool = False
     per_page: bool = False
+    sources: bool = False
     sheet: str | None = None
     encoding: str | None = None
 
@@ -42,6 +43,8 @@ def shared_request(job: Job, settings: Settings) -> ChatRequest:
         raise InvalidRequest("--limit", "it must be 1 or more")
     if job.options.get("confidence") and job.options.get("json_schema") is None:
         raise InvalidRequest("--confidence", "it scores the fields of a schema, so it needs --json-schema")
+    if job.sources and job.options.get("json_schema") is None:
+        raise InvalidRequest("--sources", "it looks for the fields of a schema, so it needs --json-schema")
     with errors_renamed(lambda error: error.at(FLAGS.get(error.path[0], error.field))):
         request = ChatRequest.parse({"messages": [{"role": "user"}], **job.options})
         if request.json_schema is not None:

@@ -19,6 +19,7 @@ from mistral_serve.batch.answerer import AnswerAll, Answerer, Outcome
 from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import Job, shared_request
 from mistral_serve.batch.cells import as_text
+from mistral_serve.batch.corrections.keeper import Keeper, is_editable
 from mistral_serve.batch.earlier_reading import read_differently
 from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import READING, Entry, Journal, Source
@@ -27,9 +28,11 @@ from mistral_serve.batch.links import Versions, urls_in
 from mistral_serve.batch.prompts import Prompter, Question
 from mistral_serve.batch.readers import open_input
 from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.batch.row_identity import identify
+from mistral_serve.batch.sources import add_sources
 from mistral_serve.batch.summary import Summary
 from mistral_serve.batch.writers import writer_for
-from mistral_serve.batch.writers.columns import AddedColumns
+from mistral_serve.batch.writers.columns import AddedColumns, Checks
 from mistral_serve.batch.writers.result import Result
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
@@ -46,19 +49,28 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
         question_of = openai_batch.RequestReader(job, settings).question
         write_table = openai_batch.write_results
         request = shared_request(replace(job, options={}), settings)  # each line has the job's options as its own
-        added = AddedColumns([], None, confidence=False)
+        added = AddedColumns([], None, Checks())
     else:
-        added = AddedColumns(table.columns, request.json_schema, request.confidence)
+        added = AddedColumns(table.columns, request.json_schema, Checks(request.confidence, job.sources))
         question_of = Prompter(table.columns, job, settings).question
     work = Work(request, table.folder.absolute(), settings)
     keys = RowKeys(answerer.fingerprint(), request, work.folder, settings)
 
-    with _storage_errors(job), closing(Journal(job.output)) as journal, closing(Ledger()) as ledger:
-        _plan(ledger, table, job.limit, question_of, keys)
+    with (
+        _storage_errors(job),
+        closing(Journal(job.output, is_editable(job.output))) as journal,
+        closing(Ledger()) as ledger,
+    ):
+        source = _source(job, table)
+        _plan(ledger, table, job, source, question_of, keys)
         reused = _reuse(ledger, journal, work)
         summary = Summary(job.output, reused, table.left_out, ledger.count_outdated())
-        source = _source(job, table)
-        if kept := journal.set_aside_other_results(source, reused):
+        keeper = Keeper(journal, ledger, source, is_partial=job.limit is not None)
+        other_results = journal.has_other_results(source, reused)
+        keeper.read(Result(table, added, ledger.answers), must_place=not other_results)
+        if other_results:
+            keeper.save()
+            kept = journal.set_output_aside()
             log.warning("%s has results that this run will not give again, so it is kept as %s.", job.output, kept)
 
         if to_do := ledger.count_to_do():
@@ -71,15 +83,23 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
             if missing := ledger.count_to_do():
                 raise EngineError(f"{missing:,} rows got no answer; run the same command again to carry on")
 
-        def write(path: Path) -> None:
-            table.require_unchanged()
-            write_table(path, Result(table, added, ledger.answers))
-            table.require_unchanged()
-
+        if job.sources:
+            add_sources(table, job.wanted_columns, work, ledger, journal)
         if any(answer.reasoning for answer in ledger.answers()):
             added.add_reasoning()
-        summary.count(ledger.answers())
-        journal.write_output(write, source, summary.rows - summary.failed)
+        keeper.read(Result(table, added, ledger.answers))  # again, if it was saved meanwhile
+        result = Result(table, added, ledger.answers, keeper.kept)
+
+        def write(path: Path) -> None:
+            table.require_unchanged()
+            write_table(path, result)
+            keeper.prepare_records(result)
+            table.require_unchanged()
+            keeper.save()
+
+        summary.count(ledger.answers(), keeper.kept)
+        summary.edited = journal.write_output(write, source, summary.rows - summary.failed, keeper.seen)
+        keeper.save_records()
     return summary
 
 
@@ -89,18 +109,21 @@ def _source(job: Job, table: Table) -> Source:
 
 
 def _plan(
-    ledger: Ledger, table: Table, limit: int | None, question_of: Callable[[Row], Question], keys: RowKeys
+    ledger: Ledger, table: Table, job: Job, source: Source, question_of: Callable[[Row], Question], keys: RowKeys
 ) -> None:
     """Enter each row in the ledger: with its question and its key, or with the reason why it cannot be asked."""
-    for number, row in enumerate(islice(table.rows(), limit), start=1):
+    wanted = job.wanted_columns
+    for number, row in enumerate(islice(table.rows(), job.limit), start=1):
+        question = None
         if row.error:
             ledger.settle(number, Answer(error=row.error))
-            continue
-        try:
-            question = question_of(table.as_meant(row))
-            ledger.ask(number, *keys.of(question))
-        except InvalidRequest as error:
-            ledger.settle(number, Answer(error=str(error), code=error.code))
+        else:
+            try:
+                key, question = keys.of(question_of(table.as_meant(row)))
+                ledger.ask(number, key, question)
+            except InvalidRequest as error:
+                ledger.settle(number, Answer(error=str(error), code=error.code))
+        ledger.name(number, identify(source.path, table, row, question, wanted))
 
 
 def _reuse(ledger: Ledger, journal: Journal, work: Work) -> int:

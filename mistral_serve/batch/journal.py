@@ -62,7 +62,7 @@ class _Written(BaseModel):
     answers: int | None = None
 
 
-_Line = TypeVar("_Line", Entry, _Written)
+_Line = TypeVar("_Line", bound=BaseModel)
 
 
 def journal_of(output: Path) -> Path:
@@ -82,54 +82,105 @@ def is_a_jobs_file(path: Path) -> bool:
 class Journal:
     """Lines are only ever added, each with one write, so a kill can tear the last line and no other."""
 
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Path, editable: bool = False) -> None:
+        """An `editable` OUTPUT is of a kind from which a rerun takes what a person has changed."""
         self.output = output
+        self._editable = editable
         self.path = journal_of(output)
         with contextlib.ExitStack() as stack:
             self._file = stack.enter_context(self.path.open("a+b"))
             self._lock()
             stack.callback(self._remove_if_empty)
             self._check_header()
-            self._require_own_output()
+            self._require_own_output(self.output_digest())
             self._close_like_output()
             self.close = stack.pop_all().close
 
     def entries(self) -> Iterator[Entry]:
-        return self._read(Entry)
+        return self.read(Entry, "key")
 
     def record(self, entry: Entry) -> None:
-        self._append({"row": entry.row, "key": entry.key} | entry.model_dump(exclude_defaults=True))
+        self.append({"row": entry.row, "key": entry.key} | entry.model_dump(exclude_defaults=True))
 
-    def set_aside_other_results(self, source: Source, reused: int) -> Path | None:
-        """Rename an OUTPUT that was made from another INPUT, or from one that has since lost most of its rows."""
-        if not (written := self._require_own_output()):
-            return None
+    def read(self, kind: type[_Line], field: str) -> Iterator[_Line]:
+        """The lines of one kind, all of which have that field. Nothing may be appended meanwhile."""
+        self._file.seek(0)
+        mark = json.dumps(field).encode()
+        for line in self._file:
+            if mark in line:
+                with contextlib.suppress(ValidationError):  # a line of another kind, or a torn one
+                    yield kind.model_validate_json(line)
+
+    def append(self, record: dict[str, Any]) -> None:
+        if size := self._file.seek(0, os.SEEK_END):
+            start = b"" if os.pread(self._file.fileno(), 1, size - 1) == b"\n" else b"\n"  # end a torn line
+        else:
+            start = _HEADER
+        self._file.write(start + json.dumps(record).encode() + b"\n")
+        self._file.flush()
+
+    def output_digest(self) -> str | None:
+        """None if there is nothing to lose."""
+        return sha256_of(self.output) if self.output.exists() and self.output.stat().st_size else None
+
+    def is_edited(self, digest: str | None) -> bool:
+        return digest is not None and digest not in self._outputs()
+
+    def last_source(self) -> Source | None:
+        return next(reversed(self._outputs().values()), _Written(output_sha256="")).input
+
+    def has_other_results(self, source: Source, reused: int) -> bool:
+        """Whether OUTPUT was made from another INPUT, or from one that has since lost most of its rows."""
+        if not (written := self._require_own_output(self.output_digest())):
+            return False
         before = written.input or Source(source.path, "not recorded")
         answers = len({entry.row for entry in self.entries()}) if written.answers is None else written.answers
-        if not answers or before == source or (before.path == source.path and 2 * reused >= answers):
-            return None
-        names = (self.output.with_stem(f"{self.output.stem}.earlier-{number}") for number in count(1))
-        return self.output.rename(next(name for name in names if not os.path.lexists(name)))
+        return bool(answers) and before != source and (before.path != source.path or 2 * reused < answers)
 
-    def write_output(self, write: Callable[[Path], None], source: Source, answers: int) -> None:
-        """Have `write` fill a file that then takes OUTPUT's place at once, so that none sees half an OUTPUT."""
+    def set_output_aside(self) -> Path:
+        return self.output.rename(self._free_name())
+
+    def write_output(
+        self, write: Callable[[Path], None], source: Source, answers: int, seen: str | None
+    ) -> Path | None:
+        """Have `write` fill a file that then takes OUTPUT's place at once, so that none sees half an OUTPUT.
+
+        `seen` is the digest of the OUTPUT whose edits the new one has. With any, it is kept under the name returned.
+        """
         partial = self.output.with_name(f".{self.output.name}.mistral-serve-partial")
         try:
             partial.unlink(missing_ok=True)  # one that a kill left
             partial.touch(0o600)
             write(partial)
-            self._require_own_output()  # again, since hours have passed
+            self._require_own_output(seen)  # again, since hours have passed
+            edited = self.is_edited(seen)
             # Before the rename: whichever OUTPUT a kill leaves, the journal knows it.
-            self._append({"output_sha256": sha256_of(partial), "input": source, "answers": answers})
+            self.append({"output_sha256": sha256_of(partial), "input": source, "answers": answers})
             os.fsync(self._file.fileno())
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             self._close_like_output()
             model = (self.output if self.output.exists() else self.path).stat()
             _set_access(partial, stat.S_IMODE(model.st_mode), model.st_gid)
+            if self.output_digest() not in (seen, None):
+                raise InvalidRequest("OUTPUT", f"{self.output} was saved just now; run the same command again")
+            kept = self._keep_edited() if edited and self.output.exists() else None
             partial.replace(self.output)
+            return kept
         finally:
             partial.unlink(missing_ok=True)
+
+    def _keep_edited(self) -> Path:
+        """By a link, so that OUTPUT is never missing, and a program that is saving into it loses nothing."""
+        try:
+            os.link(self.output, name := self._free_name())
+        except OSError:  # some file systems have none
+            return self.set_output_aside()
+        return name
+
+    def _free_name(self) -> Path:
+        names = (self.output.with_stem(f"{self.output.stem}.earlier-{number}") for number in count(1))
+        return next(name for name in names if not os.path.lexists(name))
 
     def _close_like_output(self) -> None:
         """The journal has the same answers, so it is open to nobody to whom OUTPUT is closed."""
@@ -165,31 +216,25 @@ class Journal:
                 f"{FORMAT_VERSION}; upgrade it, or choose another OUTPUT",
             )
 
-    def _require_own_output(self) -> _Written | None:
-        """The line that tells of OUTPUT, unless there is nothing to lose."""
-        if not self.output.exists() or self.output.stat().st_size == 0:
+    def _require_own_output(self, digest: str | None) -> _Written | None:
+        """The line that tells of OUTPUT, which for an edited one is taken to be the last."""
+        if digest is None:
             return None
-        written = {line.output_sha256: line for line in self._read(_Written)}
-        if (digest := sha256_of(self.output)) not in written:
+        written = self._outputs()
+        if digest not in written and not (written and self._editable):
             cause = (
                 "was edited or replaced since this job wrote it" if written else "exists, and this job did not write it"
             )
             raise InvalidRequest("OUTPUT", f"{self.output} {cause}; move or delete it, or choose another name")
-        return written[digest]
+        return written.get(digest) or next(reversed(written.values()))
 
-    def _read(self, kind: type[_Line]) -> Iterator[_Line]:
-        self._file.seek(0)
-        for line in self._file:
-            with contextlib.suppress(ValidationError):  # a line of another kind, or a torn one, whose row is redone
-                yield kind.model_validate_json(line)
-
-    def _append(self, record: dict[str, Any]) -> None:
-        if size := self._file.seek(0, os.SEEK_END):
-            start = b"" if os.pread(self._file.fileno(), 1, size - 1) == b"\n" else b"\n"  # end a torn line
-        else:
-            start = _HEADER
-        self._file.write(start + json.dumps(record).encode() + b"\n")
-        self._file.flush()
+    def _outputs(self) -> dict[str, _Written]:
+        """By their digests, with the latest last."""
+        written: dict[str, _Written] = {}
+        for line in self.read(_Written, "output_sha256"):
+            written.pop(line.output_sha256, None)
+            written[line.output_sha256] = line
+        return written
 
 
 def _set_access(path: Path, mode: int, group: int) -> None:

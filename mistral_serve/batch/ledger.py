@@ -7,16 +7,21 @@ nothing behind. What must outlive the run is in the journal.
 import pickle
 import sqlite3
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
 
 from mistral_serve.batch.answers import Answer
 from mistral_serve.batch.journal import Entry
 from mistral_serve.batch.prompts import Question
+from mistral_serve.batch.row_identity import RowId
 
 _TABLES = """
 CREATE TABLE saved (key, row, answer);  -- from the journal, and not yet claimed by a row
 CREATE INDEX saved_by_key ON saved (key, row);
 CREATE TABLE asked (row INTEGER PRIMARY KEY, key, question);
 CREATE TABLE answered (row INTEGER PRIMARY KEY, answer);
+CREATE TABLE named (row INTEGER PRIMARY KEY, name, identity);
+CREATE TABLE remembered (key PRIMARY KEY, value);
+CREATE TABLE held_back (line);
 """
 _TO_DO = "FROM asked WHERE NOT EXISTS (SELECT 1 FROM answered WHERE answered.row = asked.row)"
 
@@ -29,6 +34,32 @@ class Ledger:
     def close(self) -> None:
         self._db.close()
 
+    def name(self, row: int, identity: RowId) -> None:
+        self._db.execute("INSERT INTO named VALUES (?, ?, ?)", (row, repr(identity.name), pickle.dumps(identity)))
+
+    def identities(self) -> Iterator[RowId]:
+        nth = "(count(*) OVER (PARTITION BY name) > 1) * row_number() OVER (PARTITION BY name ORDER BY row)"
+        rows = self._db.execute(f"SELECT identity, {nth} FROM named ORDER BY row")
+        return (pickle.loads(identity)._replace(nth=nth) for identity, nth in rows)
+
+    def count_rows(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM named").fetchone()[0])
+
+    def remember(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        """In place of a dictionary with an item for each row. The last value of a key holds."""
+        values = ((key, pickle.dumps(value)) for key, value in pairs)
+        self._db.executemany("INSERT OR REPLACE INTO remembered VALUES (?, ?)", values)
+
+    def recall(self, key: str) -> Any:
+        found = self._db.execute("SELECT value FROM remembered WHERE key = ?", (key,)).fetchone()
+        return pickle.loads(found[0]) if found else None
+
+    def hold_back(self, line: dict[str, Any]) -> None:
+        self._db.execute("INSERT INTO held_back VALUES (?)", (pickle.dumps(line),))
+
+    def held_back(self) -> Iterator[dict[str, Any]]:
+        return (pickle.loads(line) for (line,) in self._db.execute("SELECT line FROM held_back ORDER BY rowid"))
+
     def ask(self, row: int, key: str, question: Question) -> None:
         self._db.execute("INSERT INTO asked VALUES (?, ?, ?)", (row, key, pickle.dumps(question)))
 
@@ -36,6 +67,14 @@ class Ledger:
         """Keep a row's first answer, and say whether this was it."""
         values = (row, pickle.dumps(answer))
         return self._db.execute("INSERT OR IGNORE INTO answered VALUES (?, ?)", values).rowcount == 1
+
+    def amend(self, row: int, answer: Answer) -> None:
+        self._db.execute("UPDATE answered SET answer = ? WHERE row = ?", (pickle.dumps(answer), row))
+
+    def answer(self, row: int) -> Answer:
+        """An empty one, while the row is to do."""
+        found = self._db.execute("SELECT answer FROM answered WHERE row = ?", (row,)).fetchone()
+        return pickle.loads(found[0]) if found else Answer()
 
     def reuse(self, entries: Iterable[Entry], holds: Callable[[Entry], bool]) -> int:
         """Give saved answers to the rows that ask the same, each to one row, and count them."""

@@ -33,6 +33,8 @@ class RequestReader:
             raise InvalidRequest("OUTPUT", "INPUT is in OpenAI's Batch format, so the results go to a .jsonl file")
         if job.options.get("confidence"):
             raise InvalidRequest("--confidence", "the result lines of OpenAI's Batch format have no place for it")
+        if job.sources:
+            raise InvalidRequest("--sources", "the result lines of OpenAI's Batch format have no place for them")
         self._system = system_turn(job.system)
         self._options = _given(job.options)
         self._settings = settings

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from mistral_serve.batch.answers import Answer
 from mistral_serve.batch.cells import printable
+from mistral_serve.batch.writers.columns import CORRECTED_CELLS, NOT_FOUND
+from mistral_serve.batch.writers.result import Kept
 
 ERRORS_SHOWN = 5
 
@@ -27,10 +29,18 @@ class Summary:
     failed: int = 0
     cut_short: int = 0
     first_errors: list[str] = field(default_factory=list)
+    not_found: int = 0  # rows with a value that their document's text does not hold
+    typed: int = 0  # cells and lists that a person has changed or added
+    outdated: int = 0  # of those, the ones whose document has changed since
+    edited: Path | None = None  # where OUTPUT is kept as the person saved it
 
-    def count(self, answers: Iterable[Answer]) -> None:
+    def count(self, answers: Iterable[Answer], kept: Kept | None = None) -> None:
+        for row in kept.rows.values() if kept else ():
+            self.typed += len(row.columns)
+            self.outdated += sum(map(row.is_outdated, [*row.cells.values(), *row.lists.values()]))
         for answer in answers:
             self.rows += 1
+            self.not_found += any(source == NOT_FOUND for _, source in answer.sources or ())
             self.all_tokens += answer.tokens
             self.all_prompt_tokens += answer.prompt_tokens
             self.uncounted += not answer.error and not answer.prompt_tokens
@@ -65,6 +75,14 @@ class Summary:
                 f"Tokens with earlier runs: {'at least ' if self.uncounted else ''}{self.all_prompt_tokens:,} in "
                 f"prompts and {self.all_tokens:,} in answers."
             )
+        if self.not_found:
+            lines.append(f"In {self.not_found:,} of the rows, the model gave a value that the document's text lacks.")
+        if self.typed:
+            lines.append(f"Kept what you typed in {self.typed:,} of the cells.")
+        if self.outdated:
+            lines.append(f"Under {self.outdated:,} of them the document has changed since; see `{CORRECTED_CELLS}`.")
+        if self.edited:
+            lines.append(f"The file as you saved it is now {self.edited}.")
         if self.cut_short:
             lines.append(f"The token limit cut {self.cut_short:,} of the answers short; their finish_reason is length.")
         if self.failed:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from openpyxl.utils.escape import unescape
 
+from mistral_serve.batch.writers import columns
 from mistral_serve.batch.writers import xlsx as xlsx_writer
 from testbed import pictures
 from tests.batch.files import an_object, read_xlsx, values, write_jsonl, write_prompts
@@ -161,7 +162,7 @@ def test_any_list_gets_a_sheet_with_a_name_that_excel_allows(batch, tmp_path, na
 
 
 def test_a_doubtful_null_is_marked_too(batch, tmp_path, monkeypatch):
-    monkeypatch.setattr(xlsx_writer, "DOUBTFUL", 1.1)
+    monkeypatch.setattr(columns, "DOUBTFUL", 1.1)
     write_prompts(tmp_path / "in.jsonl", ["Hi"])
 
     batch("in.jsonl", "out.xlsx", json_schema=an_object(vat={"const": None}), max_tokens=60, confidence=True)

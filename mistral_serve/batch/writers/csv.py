@@ -17,9 +17,14 @@ def write_csv(path: Path, result: Result) -> None:
     encoding = "utf-8-sig" if result.table.is_for_excel else "utf-8"  # without the mark, Excel shows é as Ã©
     with path.open("w", encoding=encoding, newline="") as file:
         writer = csv.writer(file, escapechar=NO_SEPARATOR)  # with none, Python 3.10 refuses to write a NUL
-        headers = result.headers
-        writer.writerow(map(_inert, headers.values()))
+        headers = result.headers()
+        writer.writerow(_inert(header.text) for header in headers.values())
         writer.writerows([_inert(row.get(name)) for name in headers] for row in result.rows())
+
+
+def without_guard(text: str) -> str:
+    """What `_inert` was given."""
+    return text[1:] if text.startswith("'") and _inert(text[1:]) == text else text
 
 
 def _inert(value: Any) -> str:

@@ -34,6 +34,11 @@ class Field:
         usual = "decimal" if self.types == {"number", "string"} else None  # which is how Pydantic describes one
         return next((form["format"] for form in self.forms if "format" in form), usual)
 
+    @property
+    def is_a_choice(self) -> bool:
+        """Whether the schema lists its values."""
+        return any(form.get("const") is not None or "enum" in form for form in self.forms)
+
     def value_in(self, value: Any) -> Any:
         for key in self.path:
             value = value.get(key) if isinstance(value, dict) else None
@@ -47,6 +52,10 @@ def whole(root: Schema) -> Field:
 def item_of(field: Field, root: Schema) -> Field:
     """An item of a list, as a value of its own."""
     return Field((), _forms([form.get("items") for form in field.forms], root))
+
+
+def child_of(field: Field, key: str, root: Schema) -> Field:
+    return Field((*field.path, key), _forms([form.get("properties", {}).get(key) for form in field.forms], root))
 
 
 def fields_of(value: Field, root: Schema) -> list[Field]:
@@ -64,11 +73,8 @@ def fields_of(value: Field, root: Schema) -> list[Field]:
 
 
 def _children(field: Field, root: Schema) -> Iterator[Field]:
-    by_key: dict[str, list[Any]] = {}
-    for form in field.forms:
-        for key, schema in form.get("properties", {}).items():
-            by_key.setdefault(key, []).append(schema)
-    return (Field((*field.path, key), _forms(schemas, root)) for key, schemas in by_key.items())
+    keys = dict.fromkeys(key for form in field.forms for key in form.get("properties", {}))
+    return (child_of(field, key, root) for key in keys)
 
 
 def _objects(field: Field) -> set[int]:

@@ -18,10 +18,10 @@ _ARROW_TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float
 def write_parquet(path: Path, result: Result) -> None:
     table = result.table
     # A Parquet file's own columns are copied as they are, since Python's values have fewer types than Arrow's.
-    source = table if isinstance(table, ParquetTable) else None
+    source = table if isinstance(table, ParquetTable) and not (result.kept and result.kept.rows) else None
     rows = (lambda: map(result.added.cells, result.answers())) if source else result.rows
     added = {name: column.type for name, column in result.added.columns.items()}
-    declared = added if source else dict.fromkeys(table.columns) | added
+    declared = added if source else dict.fromkeys(result.headers()) | added
     types = _arrow_types(declared, rows)
     schema = source.schema if source else pa.schema([])
     for name, kind in types.items():

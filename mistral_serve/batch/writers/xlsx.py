@@ -1,27 +1,28 @@
-"""OUTPUT as a workbook: a sheet of the rows, and one for each list of objects. Doubtful cells are marked."""
+"""OUTPUT as a workbook: a sheet of the rows, and one for each list of objects. Cells to check are marked."""
 
 import datetime
 import decimal
 import math
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xlsxwriter
 from pydantic import TypeAdapter, ValidationError
 from xlsxwriter.exceptions import FileCreateError
-from xlsxwriter.utility import xl_rowcol_to_cell
+from xlsxwriter.utility import xl_cell_to_rowcol, xl_rowcol_to_cell
 
 from mistral_serve.batch.cells import as_text, is_nan
-from mistral_serve.batch.readers.table import Row
-from mistral_serve.batch.writers.columns import Cells, Column
-from mistral_serve.batch.writers.result import Result
+from mistral_serve.batch.corrections.stored import Header, Typed
+from mistral_serve.batch.values import printed
+from mistral_serve.batch.writers.columns import LONG_TEXT_SHEET, MAIN_SHEET, Cells, Column, sheet_title
+from mistral_serve.batch.writers.result import Result, Shown
 from mistral_serve.errors import InvalidRequest
 
-DOUBTFUL = 0.9  # a cell whose confidence is below this is marked
 DOUBTFUL_FILL, FAILED_FILL = "#FFEB9C", "#FFC7CE"  # Excel's own "neutral" and "bad"
+CORRECTED_FILL, OUTDATED_FILL = "#C6EFCE", "#FFCC99"  # "good" and "input"
 
 # Excel's limits.
 MAX_ROWS = 1_048_576
@@ -38,34 +39,40 @@ _PARSERS: dict[str | None, TypeAdapter[Any]] = {
 
 
 def write_xlsx(path: Path, result: Result) -> None:
-    keys = result.table.columns[: result.table.naming_columns]
-    columns = dict.fromkeys(result.table.columns, Column()) | result.added.columns
     with path.open("wb") as file, tempfile.TemporaryDirectory() as scratch:
         book = _Book(xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}))
-        main = book.add_sheet("results", columns, result.headers.values())
+        main = book.add_sheet(MAIN_SHEET, result.headers(), result.job_columns)
         lists = {
-            items: book.add_sheet(items.name, dict.fromkeys([items.row_column, *keys], Column()) | items.columns)
-            for items in result.added.item_lists(keys)
+            title: book.add_sheet(title, result.headers(title), items.columns) for title, items in result.lists.items()
         }
-        for number, (answer, given) in enumerate(zip(result.answers(), result.table.rows(), strict=False), start=2):
-            row = _as_in_sheet(given)
-            main.append(row | result.added.cells(answer), failed=bool(answer.error))
-            for items, sheet in lists.items():
-                for cells in items.rows(answer):
-                    sheet.append(row | {items.row_column: number} | cells)
+        for number, row in enumerate(result.shown(), start=2):
+            cells = _as_in_sheet(row)
+            fills = {"error": FAILED_FILL} if row.answer.error else {}
+            fills |= {name: OUTDATED_FILL if "note" in note else CORRECTED_FILL for name, note in row.notes.items()}
+            main.append(cells, fills, row.kept.cells if row.kept else {})
+            for title, sheet in lists.items():
+                items = result.lists[title]
+                pointer = {name: cells.get(name) for name in result.naming_columns} | {items.row_column: number}
+                for item, typed in result.items(title, row):
+                    corrected = [name for name in items.fields if name in typed and typed[name].changed]
+                    sheet.append(item | pointer, dict.fromkeys(corrected, CORRECTED_FILL), typed)
+        for title, typed in (result.kept.sheets if result.kept else {}).items():
+            book.add_own_sheet(title, typed)
         book.close()
 
 
 class _Formatted(NamedTuple):
-    number: float
+    number: float | str
     number_format: str
     text: str  # as it is shown
 
 
-def _as_in_sheet(row: Row) -> Cells:
+def _as_in_sheet(row: Shown) -> Cells:
     """What comes from a workbook looks as it did there."""
     cells = dict(row.cells)
-    for name, cell in row.in_sheet.items():
+    for name, cell in row.given.in_sheet.items():
+        if name in row.notes:
+            continue
         if cell.error:
             cells[name] = cell.error
         elif type(cell.value) in (int, float) and cell.number_format != "General":
@@ -79,22 +86,51 @@ class _Book:
         self._sheets: list[_Sheet] = []
         self._styles: dict[tuple[tuple[str, Any], ...], Any] = {}
         self._long_text: _Sheet | None = None
+        self._columns: dict[str, list[str]] = {}  # of each sheet, for the formulas that refer to them
 
-    def add_sheet(self, name: str, columns: dict[str, Column], headers: Iterable[str] | None = None) -> "_Sheet":
-        if len(columns) > MAX_COLUMNS:
-            raise InvalidRequest("OUTPUT", f"a sheet holds {MAX_COLUMNS:,} columns, and there are {len(columns):,}")
-        self._sheets.append(sheet := _Sheet(self, name, columns, list(headers or columns)))
+    def add_sheet(self, name: str, headers: dict[str, Header], columns: Mapping[str, Column]) -> "_Sheet":
+        if len(headers) > MAX_COLUMNS:
+            raise InvalidRequest("OUTPUT", f"a sheet holds {MAX_COLUMNS:,} columns, and there are {len(headers):,}")
+        self._columns[name] = list(headers)
+        self._sheets.append(sheet := _Sheet(self, name, headers, columns))
         return sheet
 
+    def add_own_sheet(self, title: str, cells: dict[str, Typed]) -> None:
+        sheet = self.add_worksheet(title)
+        sheet.set_column(0, max((xl_cell_to_rowcol(address)[1] for address in cells), default=0), 16)
+        for address, typed in cells.items():
+            value, number_format = _typed(typed.content, None)
+            self.write(
+                sheet,
+                *xl_cell_to_rowcol(address),
+                value,
+                self.style(num_format=typed.number_format or number_format),
+                typed,
+            )
+
     def add_worksheet(self, wanted: str) -> Any:
-        """Under the nearest name that Excel allows and that is free."""
-        stem = re.sub(r"[\[\]:*?/\\'\x00-\x1f\U00010000-\U0010ffff]", "_", wanted)
-        taken = {"history", *(sheet.name.lower() for sheet in self._workbook.worksheets())}
-        name, number = stem[:31], 1
-        while name.lower() in taken:
-            number += 1
-            name = f"{stem[:24]} ({number})"
-        return self._workbook.add_worksheet(name)
+        return self._workbook.add_worksheet(sheet_title(wanted, (sheet.name for sheet in self._workbook.worksheets())))
+
+    def write(self, sheet: Any, row: int, place: int, value: Any, style: Any, typed: Typed | None = None) -> None:
+        if typed and typed.comment:
+            sheet.write_comment(row, place, typed.comment)
+        if typed and typed.formula:  # the person's own. Nothing else runs
+            from mistral_serve.batch.corrections.formulas import tied  # which needs openpyxl
+
+            last = "" if value is None or typed.is_time else value
+            sheet.write_formula(row, place, tied(typed.formula, sheet.name, row + 1, self._columns), style, last)
+        elif value is None:
+            if style is not self.style():  # a value that the model missed is as doubtful as a wrong one
+                sheet.write_blank(row, place, None, style)
+        elif not isinstance(value, str):
+            sheet.write(row, place, value, style)
+        else:
+            if len(value.encode("utf-16-le")) > 2 * MAX_TEXT:
+                value = self._shortened(value, sheet.name, xl_rowcol_to_cell(row, place))
+            if value.startswith("<r>") and value.endswith("</r>"):  # XlsxWriter would put this into the file as XML
+                sheet.write_rich_string(row, place, value[0], value[1], value[2:], style)
+            else:
+                sheet.write_string(row, place, value, style)  # `write` would make formulas and links
 
     def style(self, **properties: Any) -> Any:
         key = tuple((name, value) for name, value in properties.items() if value)
@@ -102,14 +138,13 @@ class _Book:
             self._styles[key] = self._workbook.add_format(dict(key))
         return self._styles[key]
 
-    def shortened(self, text: str, sheet: str, cell: str) -> str:
+    def _shortened(self, text: str, sheet: str, cell: str) -> str:
         """The start of a text that no cell can hold. All of it goes to a sheet for such texts, in pieces."""
-        self._long_text = self._long_text or self.add_sheet(
-            "long text", dict.fromkeys(["sheet", "cell", "text"], Column())
-        )
+        headers = {name: Header(text=name) for name in ("sheet", "cell", "text")}
+        self._long_text = self._long_text or self.add_sheet(LONG_TEXT_SHEET, headers, {})
         piece = MAX_TEXT // 2 - 100
         for start in range(0, len(text), piece):
-            self._long_text.append({"sheet": sheet, "cell": cell, "text": text[start : start + piece]})
+            self._long_text.append({"sheet": sheet, "cell": cell, "text": text[start : start + piece]}, {}, {})
         return f"{text[:piece]}… [all of it is in the sheet '{self._long_text.name}']"
 
     def close(self) -> None:
@@ -124,31 +159,33 @@ class _Book:
 class _Sheet:
     """Rows are written as they come. When a worksheet is full, they go on in another."""
 
-    def __init__(self, book: _Book, name: str, columns: dict[str, Column], headers: list[str]) -> None:
+    def __init__(self, book: _Book, name: str, headers: dict[str, Header], columns: Mapping[str, Column]) -> None:
         self._book = book
-        self._columns = columns
+        self._columns = {name: columns.get(name, Column()) for name in headers}
         self._headers = headers
-        self._widths = [0] * len(columns)
+        self._widths = [0] * len(headers)
         self.name = name
         self._begin()
         self.name = self._worksheet.name
 
-    def append(self, cells: Cells, failed: bool = False) -> None:
+    def append(self, cells: Cells, fills: Mapping[str, str], typed: Mapping[str, Typed]) -> None:
         if self._row == MAX_ROWS - 1:
             self.finish()
             self._begin()
         self._row += 1
         for place, (name, column) in enumerate(self._columns.items()):
-            score = cells.get(column.scored_by) if column.scored_by else None
-            fill = DOUBTFUL_FILL if score is not None and score < DOUBTFUL else None
+            fill = fills.get(name) or (DOUBTFUL_FILL if column.is_doubtful(cells) else None)
             if isinstance(given := cells.get(name), _Formatted):
                 self._widths[place] = max(self._widths[place], len(given.text))
-            value, number_format = _typed(given, column.format)
+            own_format = typed[name].number_format if name in typed else None
+            if isinstance(given, str) and column.type == "string" and column.format == "decimal" and not own_format:
+                given = _amount(given)
+            value, number_format = _typed(given, None if own_format else column.format)
             if name == column.scored_by:
                 number_format = "0.000"
-            if failed and name == "error":
-                fill = FAILED_FILL
-            self._write(place, value, self._book.style(num_format=number_format, bg_color=fill))
+            self._write(
+                place, value, self._book.style(num_format=own_format or number_format, bg_color=fill), typed.get(name)
+            )
 
     def finish(self) -> None:
         self._worksheet.autofilter(0, 0, self._row, len(self._columns) - 1)
@@ -159,25 +196,20 @@ class _Sheet:
         self._worksheet = self._book.add_worksheet(self.name)
         self._worksheet.freeze_panes(1, 0)
         self._row = 0
-        for place, header in enumerate(self._headers):
-            self._write(place, as_text(header), self._book.style(bold=True))
+        for place, header in enumerate(self._headers.values()):
+            self._write(place, as_text(header.text), self._book.style(bold=True), Typed(comment=header.comment))
 
-    def _write(self, place: int, value: Any, style: Any) -> None:
-        sheet, row = self._worksheet, self._row
-        if value is None:
-            if style is not self._book.style():  # a value that the model missed is as doubtful as a wrong one
-                sheet.write_blank(row, place, None, style)
-            return
-        self._widths[place] = max(self._widths[place], len(str(value)))
-        if not isinstance(value, str):
-            sheet.write(row, place, value, style)
-            return
-        if len(value.encode("utf-16-le")) > 2 * MAX_TEXT:
-            value = self._book.shortened(value, sheet.name, xl_rowcol_to_cell(row, place))
-        if value.startswith("<r>") and value.endswith("</r>"):  # XlsxWriter would put this into the file as XML
-            sheet.write_rich_string(row, place, value[0], value[1], value[2:], style)
-        else:
-            sheet.write_string(row, place, value, style)  # `write` would make formulas and links
+    def _write(self, place: int, value: Any, style: Any, typed: Typed | None) -> None:
+        if value is not None:
+            self._widths[place] = max(self._widths[place], len(str(value)))
+        self._book.write(self._worksheet, self._row, place, value, style, typed)
+
+
+def _amount(text: str) -> Any:
+    """An amount that the model copied as it is printed. 1.234 stays text, since it may mean either."""
+    found = printed(text)
+    amounts = [each for each in found.values() if isinstance(each, decimal.Decimal)] if found else []
+    return f"{amounts[0]:f}" if len(amounts) == 1 else _Formatted(text, "@", text)
 
 
 def _typed(value: Any, schema_format: str | None) -> tuple[Any, str | None]:

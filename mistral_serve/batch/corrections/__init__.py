@@ -1,0 +1,1 @@
+"""What a person types into OUTPUT outlasts every rerun. `keeper.py` is the whole story; begin there."""
