@@ -48,7 +48,8 @@ def main() -> None:
         printed = [format_decimal(total, "#,##0.00", language).replace("\u202f", " ") for total in totals]
         turns = [{"role": "user", "content": f"{LABELS[language]}: {each} EUR\n\n{prompt}"} for each in printed]
         options = {"json_schema": schema, "temperature": 0, "max_tokens": 40 if schema else 25}
-        answers = [reply.text for reply in llm.map(ChatRequest.parse({"messages": [one], **options}) for one in turns)]
+        started = [llm.submit(ChatRequest.parse({"messages": [turn], **options})) for turn in turns]
+        answers = [each.result().text for each in started]
         if args.show:
             print(f"{printed[0]}: {answers[0]!r}", flush=True)
         return sum(map(is_right, answers, totals, printed))

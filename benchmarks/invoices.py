@@ -14,6 +14,7 @@ from typing import Any
 
 import openpyxl
 
+from benchmarks.common import hardware_name, print_table
 from benchmarks.drawn_invoices import draw_invoices
 from benchmarks.fields import NUMBER, TEXT, record
 from mistral_serve import Settings

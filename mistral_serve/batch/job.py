@@ -65,6 +65,7 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
         _plan(ledger, table, job, source, question_of, keys)
         reused = _reuse(ledger, journal, work)
         summary = Summary(job.output, reused, table.left_out, ledger.count_outdated())
+        added.add_reasoning(ledger.answers())
         keeper = Keeper(journal, ledger, source, is_partial=job.limit is not None)
         other_results = journal.has_other_results(source, reused)
         keeper.read(Result(table, added, ledger.answers), must_place=not other_results)
@@ -85,8 +86,7 @@ def run(job: Job, settings: Settings, answerer: Answerer) -> Summary:
 
         if job.sources:
             add_sources(table, job.wanted_columns, work, ledger, journal)
-        if any(answer.reasoning for answer in ledger.answers()):
-            added.add_reasoning()
+        added.add_reasoning(ledger.answers())
         keeper.read(Result(table, added, ledger.answers))  # again, if it was saved meanwhile
         result = Result(table, added, ledger.answers, keeper.kept)
 

@@ -29,10 +29,7 @@ _LANGUAGES = (
 _MAX_DIGITS = 24  # Decimal rounds what is much longer
 
 # Each character becomes one other, so that places in the line stay as they are.
-_PLAIN = str.maketrans(
-    dict.fromkeys("‐‑‒–−－", "-") | dict.fromkeys("’٬", "'") | dict.fromkeys("\xa0\u2009\u202f", " ")
-)
-_PLAIN |= str.maketrans("٫．，／", "..,/")
+_PLAIN = str.maketrans("‐‑‒–−－’٬\xa0\u2009\u202f٫．，／", "------''   ..,/")
 _NUMBER = re.compile(r"\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?![.,]?\d)|\d+(?:[.,']\d+)*|(?<![\w.,])\.\d+")
 _MINUS = re.compile(r"(?<![\w-])-(?:[A-Z]{0,2}[^\w\s-]|[A-Z]{3})?$|(?<=[^\w\s-])-$|\b[A-Z]{3} -$")
 _MAYBE_MINUS = re.compile(r"(?:^|\D)- ?(?:[A-Z]{0,2}[^\w\s-] ?|[A-Z]{3} ?)?$")

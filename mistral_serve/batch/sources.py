@@ -90,7 +90,7 @@ async def _pages(task: Task, work: Work) -> dict[str, str] | InvalidRequest:
         documents = await read_documents(request, work.settings, _SIDE)
     except InvalidRequest as error:
         return error
-    pages = {}
+    pages: dict[str, str] = {}
     for place, field in enumerate(file_parts(request), start=1):
         file = f"file {place}, " if len(documents) > 1 else ""
         pages |= {f"{file}page {number}": page.text for number, page in documents[field].pages.items()}

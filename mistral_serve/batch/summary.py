@@ -36,8 +36,8 @@ class Summary:
 
     def count(self, answers: Iterable[Answer], kept: Kept | None = None) -> None:
         for row in kept.rows.values() if kept else ():
-            self.typed += len(row.columns)
-            self.outdated += sum(map(row.is_outdated, [*row.cells.values(), *row.lists.values()]))
+            self.typed += len(row.typed)
+            self.outdated += sum(map(row.is_outdated, row.typed))
         for answer in answers:
             self.rows += 1
             self.not_found += any(source == NOT_FOUND for _, source in answer.sources or ())

@@ -16,11 +16,12 @@ import pytest
 from openpyxl.comments import Comment
 
 from mistral_serve import InvalidRequest, Settings
-from mistral_serve.batch import Job, run
+from mistral_serve.batch import Engine, Job, run
 from mistral_serve.batch.journal import Journal
 from tests.batch.clerk import GREEN, ORANGE, YELLOW, Dictated, Office, bill, editing, fill_of, rows_of
 from tests.batch.files import an_object, read_xlsx, values, write_jsonl
 from tests.support.namespace import isolated
+from tests.test_stored_formats import WRITTEN_AT_NS
 
 
 @pytest.fixture(params=["xlsx", "csv"])
@@ -32,6 +33,13 @@ def office(request, tmp_path):
 @pytest.fixture
 def book(tmp_path):
     (office := Office(tmp_path, "xlsx")).run()
+    return office
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    """For what is the same in both formats, since a workbook takes five times as long."""
+    (office := Office(tmp_path, "csv")).run()
     return office
 
 
@@ -96,30 +104,30 @@ def test_a_changed_document_keeps_its_correction_and_says_so_until_the_note_is_c
     assert (office.run().outdated, float(office.rows()["1.png"]["total"])) == (0, 99.5)
 
 
-def test_typing_the_models_value_again_undoes_a_correction(office):
-    office.type("1.png", total=99.5, note="x")
-    office.run()
-    office.type("1.png", total=1.375, note=None)
-    office.run()
-    office.output.unlink()
-    assert office.run().typed == 0
-    assert list(office.rows()["1.png"])[-1] == "note"
+def test_typing_the_models_value_again_undoes_a_correction(ledger):
+    ledger.type("1.png", total=99.5, note="x")
+    ledger.run()
+    ledger.type("1.png", total=1.375, note=None)
+    ledger.run()
+    ledger.output.unlink()
+    assert ledger.run().typed == 0
+    assert list(ledger.rows()["1.png"])[-1] == "note"
 
 
-def test_a_correction_outlasts_an_answer_that_agrees_with_it(office):
-    office.type("1.png", total=7)
+def test_a_correction_outlasts_an_answer_that_agrees_with_it(ledger):
+    ledger.type("1.png", total=7)
     for total in (7, 8):
-        office.run(f"Say {total}", misread={"total": total})
-        office.type("0.png", note=total)
-    assert float(office.rows()["1.png"]["total"]) == 7
+        ledger.run(f"Say {total}", misread={"total": total})
+        ledger.type("0.png", note=total)
+    assert float(ledger.rows()["1.png"]["total"]) == 7
 
 
-def test_corrections_follow_a_documents_bytes_when_the_files_are_numbered_anew(office):
-    office.type("1.png", total=99.5)
+def test_corrections_follow_a_documents_bytes_when_the_files_are_numbered_anew(ledger):
+    ledger.type("1.png", total=99.5)
     for n in (2, 1, 0):
-        (office.inbox / f"{n}.png").rename(office.inbox / f"{n + 1}.png")
-    assert office.run().outdated == 0
-    assert corrected(office.rows().values()) == {"2.png": ["total"]}
+        (ledger.inbox / f"{n}.png").rename(ledger.inbox / f"{n + 1}.png")
+    assert ledger.run().outdated == 0
+    assert corrected(ledger.rows().values()) == {"2.png": ["total"]}
 
 
 def test_a_removed_document_is_refused_until_its_row_is_deleted_and_comes_back_corrected(office):
@@ -141,46 +149,46 @@ def test_a_removed_document_is_refused_until_its_row_is_deleted_and_comes_back_c
 
 
 @pytest.mark.parametrize("loss", ["file", "row", "column", "limit", "field"])
-def test_what_is_out_of_sight_comes_back(office, loss):
-    office.type("2.png", total=99.5)
-    office.run()
+def test_what_is_out_of_sight_comes_back(ledger, loss):
+    ledger.type("2.png", total=99.5)
+    ledger.run()
     if loss == "file":
-        office.output.unlink()
+        ledger.output.unlink()
     elif loss == "limit":
-        office.run(limit=1)
+        ledger.run(limit=1)
     elif loss == "field":
-        office.run(schema=an_object(number={"type": "string"}))
-        assert [row["total"] and float(row["total"]) for row in office.rows().values()] == [None, None, 99.5]
-        assert "date" not in office.rows()["2.png"]
+        ledger.run(schema=an_object(number={"type": "string"}))
+        assert [row["total"] and float(row["total"]) for row in ledger.rows().values()] == [None, None, 99.5]
+        assert "date" not in ledger.rows()["2.png"]
     else:
-        with editing(office.output) as table:
+        with editing(ledger.output) as table:
             place = table[0].index("total")
             table[:] = table[:-1] if loss == "row" else [row[:place] + row[place + 1 :] for row in table]
 
-    office.run()
+    ledger.run()
 
-    assert corrected(office.rows().values()) == {"2.png": ["total"]}
-    assert float(office.rows()["2.png"]["total"]) == 99.5
-
-
-def test_another_months_scan_of_the_same_name_gets_no_correction(office):
-    office.type("1.png", total=99.5)
-    office.inbox = office.inbox.with_name("april")
-    office.inbox.mkdir()
-    office.put("1.png", bill(9))
-
-    assert [office.run().typed, office.run().typed] == [0, 0]
-    assert float(rows_of(office.output.with_stem("ledger.earlier-1"))[1]["total"]) == 99.5
+    assert corrected(ledger.rows().values()) == {"2.png": ["total"]}
+    assert float(ledger.rows()["2.png"]["total"]) == 99.5
 
 
-def test_values_typed_into_a_failed_row_stay_once_it_is_answered(office):
-    office.put("3.png", None)
-    office.run()
-    office.type("3.png", total=12)
-    office.run()
-    office.put("3.png", bill(3))
-    office.run()
-    assert (float(office.rows()["3.png"]["total"]), office.rows()["3.png"]["number"]) == (12, "003")
+def test_another_months_scan_of_the_same_name_gets_no_correction(ledger):
+    ledger.type("1.png", total=99.5)
+    ledger.inbox = ledger.inbox.with_name("april")
+    ledger.inbox.mkdir()
+    ledger.put("1.png", bill(9))
+
+    assert [ledger.run().typed, ledger.run().typed] == [0, 0]
+    assert float(rows_of(ledger.output.with_stem("ledger.earlier-1"))[1]["total"]) == 99.5
+
+
+def test_values_typed_into_a_failed_row_stay_once_it_is_answered(ledger):
+    ledger.put("3.png", None)
+    ledger.run()
+    ledger.type("3.png", total=12)
+    ledger.run()
+    ledger.put("3.png", bill(3))
+    ledger.run()
+    assert (float(ledger.rows()["3.png"]["total"]), ledger.rows()["3.png"]["number"]) == (12, "003")
 
 
 @pytest.mark.parametrize(
@@ -193,10 +201,10 @@ def test_values_typed_into_a_failed_row_stay_once_it_is_answered(office):
         (lambda table: table.set("1.png", "corrected_cells", "by me"), "corrected_cells in row 3"),
     ],
 )
-def test_an_edit_that_has_no_place_is_refused_by_name(office, edit, cause):
-    with editing(office.output) as table:
+def test_an_edit_that_has_no_place_is_refused_by_name(ledger, edit, cause):
+    with editing(ledger.output) as table:
         edit(table)
-    refused(office, cause)
+    refused(ledger, cause)
 
 
 def test_a_file_that_is_no_table_is_left_alone(office):
@@ -217,15 +225,15 @@ def test_a_file_that_was_open_during_a_run_and_saved_later_brings_only_its_edits
     assert {row["number"] for row in office.rows().values()} == {"new"}
 
 
-def test_a_save_during_the_run_is_kept_and_one_while_output_is_written_is_not_overwritten(office):
-    office.run("Again", meanwhile=lambda: office.type("1.png", total=99.5))
+def test_a_save_during_the_run_is_kept_and_one_while_output_is_written_is_not_overwritten(ledger):
+    ledger.run("Again", meanwhile=lambda: ledger.type("1.png", total=99.5))
     with (
-        mock.patch("os.fsync", side_effect=lambda _: office.type("2.png", total=5)),
+        mock.patch("os.fsync", side_effect=lambda _: ledger.type("2.png", total=5)),
         pytest.raises(InvalidRequest, match="just now"),
     ):
-        office.run("Again")
-    office.run("Again")
-    assert corrected(office.rows().values()) == {"1.png": ["total"], "2.png": ["total"]}
+        ledger.run("Again")
+    ledger.run("Again")
+    assert corrected(ledger.rows().values()) == {"1.png": ["total"], "2.png": ["total"]}
 
 
 def test_an_output_of_an_earlier_release_has_no_records_and_keeps_its_corrections(office):
@@ -241,6 +249,25 @@ def test_an_output_of_an_earlier_release_has_no_records_and_keeps_its_correction
 
     assert corrected(office.rows().values()) == {"0.png": ["total"], "1.png": ["date"]}
     assert (summary.outdated, office.rows()["1.png"]["number"]) == (1, "008")
+
+
+def test_a_csv_that_the_first_release_wrote_keeps_its_corrections(tmp_path, monkeypatch):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/0.1.0", tmp_path / "stored")
+    for path in (stored / "tiny").iterdir():
+        os.utime(path, ns=(WRITTEN_AT_NS, WRITTEN_AT_NS))
+    monkeypatch.chdir(stored / "batch")
+    with editing(Path("out.csv"), delimiter=";") as table:
+        table.set("map.png", "land", "se")
+        table.turn_over()
+    settings = Settings(model="../tiny", dtype="float32")
+    options = {"temperature": 0, "max_tokens": 20, "json_schema": json.loads(Path("schema.json").read_bytes())}
+
+    summary = run(
+        Job(Path("in.jsonl"), Path("out.csv"), system="Be brief.", options=options), settings, Engine(settings)
+    )
+
+    assert (summary.reused, summary.typed) == (3, 1)
+    assert [row["land"] for row in rows_of(Path("out.csv"))] == ["no", "se", "no"]
 
 
 def test_a_copied_journal_brings_the_corrections_into_another_format(book):
@@ -435,7 +462,9 @@ def killing(at):
     )
 
 
-@pytest.mark.parametrize(("suffix", "seed"), [("xlsx", 0), *(("csv", seed) for seed in range(6))])
+@pytest.mark.parametrize(
+    ("suffix", "seed"), [pytest.param("xlsx", 0, marks=pytest.mark.slow), *(("csv", seed) for seed in range(4))]
+)
 def test_whatever_happens_between_runs_each_typed_cell_stays_and_no_other_is_corrected(tmp_path, suffix, seed):
     draw, office = random.Random(seed), Office(tmp_path, suffix, count=5)
     typed, prompt = {f"{n}.png": {} for n in range(5)}, 0

@@ -70,9 +70,8 @@ def test_a_number_date_or_identifier_that_is_not_there_is_said_to_be_missing(tex
 
 def test_amounts_and_dates_of_many_countries_are_found_and_their_neighbours_are_not():
     draw = random.Random(0)
-    for (
-        locale
-    ) in ["en_US", "en_IN", "de_DE", "de_CH", "fr_FR", "es_ES", "it_IT", "nl_NL", "pt_BR", "pl_PL", "cs_CZ", "sv_SE", "fi_FI", "tr_TR", "ru_RU", "ja_JP"]:
+    locales = "en_US en_IN de_DE de_CH fr_FR es_ES it_IT nl_NL pt_BR pl_PL cs_CZ sv_SE fi_FI tr_TR ru_RU ja_JP"
+    for locale in locales.split():
         for style in ("short", "medium", "long"):
             cents, day = draw.randrange(10**9), datetime.date(2027, draw.randint(1, 12), draw.randint(1, 27))
             text = f"{format_currency(cents / 100, 'EUR', locale=locale)}\n{format_date(day, style, locale)}"

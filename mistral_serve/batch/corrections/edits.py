@@ -13,12 +13,15 @@ from mistral_serve.batch.row_identity import noted
 from mistral_serve.batch.values import structured
 from mistral_serve.batch.writers.columns import CORRECTED, CORRECTED_CELLS, Column
 
+_CHECKS = ("confidence", "_source")
+
 
 @dataclass(frozen=True)
 class Edits:
     saving: Saving
     sheets: Mapping[str, Sheet]  # the job's, by the titles that they now have
-    columns: Mapping[str, Column]
+    columns: Mapping[str, Column]  # those that the job adds
+    given: list[str]  # INPUT's
 
     def typed(self, cell: Cell, title: str, line: int, where: str, document: str = "") -> Typed:
         formula = None
@@ -60,7 +63,7 @@ class Edits:
             of_job, item = written[places[line]] if line in places else {}, {}
             for name, cell in rows[line].items():
                 item[name] = self.typed(cell, title, line, f"{name!r} in row {line} of the sheet {title!r}")
-                is_check = name.endswith(("_confidence", "_source")) and bool(before)  # of an answer that may be gone
+                is_check = name.endswith(_CHECKS) and bool(before)  # of an answer that may be gone
                 item[name].changed = bool(cell.formula) or not (
                     is_check or self.saving.keeps(name, of_job.get(name, ""), cell.value)
                 )
@@ -102,7 +105,7 @@ class Edits:
         written = [record.around[name] for record in reversed(versions) if name in record.around]
         if name == "confidence":  # which is the least score of what is not corrected
             written += [text for each, text in versions[-1].around.items() if each.endswith("_confidence")]
-        if name.endswith(("confidence", "_source")) and written and as_text(cell.value) in ("", CORRECTED):
+        if written and name not in self.given and _is_a_void_check(name, cell):
             return True
         return any(self.saving.keeps(name, text, cell.value) for text in written or [""])
 
@@ -126,8 +129,13 @@ class Edits:
             self.saving.keeps(name, shown[place].get(name, ""), cell.value)
             for line, place in places.items()
             for name, cell in rows[line].items()
-            if not name.endswith(("_confidence", "_source")) or as_text(cell.value) not in ("", CORRECTED)
+            if not _is_a_void_check(name, cell)
         )
+
+
+def _is_a_void_check(name: str, cell: Cell) -> bool:
+    """What the job leaves of a score or a source beside a correction."""
+    return name.endswith(_CHECKS) and as_text(cell.value) in ("", CORRECTED)
 
 
 def _is_plain(item: dict[str, Typed]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from mistral_serve.batch.cells import as_text, fold, printable
+from mistral_serve.batch.cells import as_text, printable
 from mistral_serve.batch.corrections.edits import Edits
 from mistral_serve.batch.corrections.grids import Cell, Grid, Row, Sheet, under_headers, unplaced
 from mistral_serve.batch.corrections.origins import Origins, Versions
@@ -65,7 +65,8 @@ class Finder:
             for name, text in (versions[-1].answer | versions[-1].around).items()
             if name in self._main.headers and name not in versions[-1].wrote.cells
         )
-        edits = Edits(Saving.of_csv(cells) if self._is_csv else Saving(False), self._sheets, self._result.added.columns)
+        saving = Saving.of_csv(cells) if self._is_csv else Saving(is_csv=False)
+        edits = Edits(saving, self._sheets, self._result.added.columns, self._given)
         typed = {
             line: TypedRow(
                 id=versions[-1].wrote.id,
@@ -105,8 +106,7 @@ class Finder:
         return sheets
 
     def _row_column(self, item_columns: set[str]) -> str:
-        taken = set(map(fold, [*item_columns, *self._result.naming_columns]))
-        return Names(taken).take("row") if "row" in taken else "row"
+        return Names([*item_columns, *self._result.naming_columns]).take("row")
 
     def _origins(self) -> Iterator[tuple[int, Versions]]:
         recorded = Origins(self._records, self._naming, self._given)
@@ -226,6 +226,6 @@ def _main_title(grids: Mapping[str, Grid]) -> str:
 def _as_checked(row: TypedRow) -> TypedRow:
     """By emptying the job's note, a person says that the corrections hold for the document as it now is."""
     row = row.model_copy(deep=True)
-    for typed in (*row.cells.values(), *row.lists.values()):
+    for typed in row.typed:
         typed.document = row.id.document
     return row

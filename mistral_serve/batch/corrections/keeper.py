@@ -6,6 +6,7 @@ OUTPUT is replaced. So whenever a run is killed, one of the two has it.
 
 import hashlib
 import logging
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from mistral_serve.batch.journal import Journal, Source
 from mistral_serve.batch.ledger import Ledger
 from mistral_serve.batch.row_identity import RowId, digest
 from mistral_serve.batch.writers.result import Kept, Result
+from mistral_serve.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
 
@@ -40,34 +42,26 @@ class Keeper:
 
     def read(self, result: Result, must_place: bool = True) -> None:
         """Raises if OUTPUT has something that would be lost, unless it need not be placed since OUTPUT is kept."""
-        output = self.journal.output
         seen = self.journal.output_digest()
         if self._corrections and seen in (self.seen, None):
             self.seen = seen
             return
-        stored, found = self._corrections or self._stored(), []
-        if seen and is_editable(output) and (stored.corrections or self.journal.is_edited(seen)):
-            data = output.read_bytes()
-            seen = hashlib.sha256(data).hexdigest()  # of just these bytes, though it may be saved at any time
-            finder = self._finder(data, result)
-            if self.journal.is_edited(seen):
-                found, rest = finder.edits()
-                stored = rest.model_copy(update={"corrections": stored.corrections})
-            else:
-                found = finder.rows()
+        stored, self.seen = self._corrections or self._stored(), seen
+        found: list[Found] = []
+        if seen and is_editable(self.journal.output) and (stored.corrections or self.journal.is_edited(seen)):
+            try:
+                found, stored = self._in_output(result, stored)
+            except InvalidRequest:
+                if must_place or (self.journal.last_source() or self.source).path == self.source.path:
+                    raise
         placed, waiting = self._placed(found, stored.corrections, must_place)
-        self.seen = seen
-        self._corrections = stored.model_copy(update={"corrections": [*placed.values(), *waiting]})
         self.kept = Kept(placed, stored.headers, stored.sheets)
+        self._corrections = stored.model_copy(update={"corrections": [*placed.values(), *waiting]})
         if must_place:
-            self._require_sheets(result)
+            _require_sheets(self.kept, result)
 
     def save(self) -> None:
-        if (
-            self._corrections
-            and self._corrections != self._stored()
-            and (self._has_any() or self._stored().corrections or self._stored().headers)
-        ):
+        if self._corrections and self._corrections != self._stored():
             self.journal.append(self._corrections.model_dump(mode="json", exclude_defaults=True))
 
     def prepare_records(self, result: Result) -> None:
@@ -89,20 +83,18 @@ class Keeper:
     def _has_sheets(self) -> bool:
         return self.journal.output.suffix.lower() == ".xlsx"
 
-    def _has_any(self) -> bool:
-        assert self._corrections
-        headers = [header for sheet in self._corrections.headers.values() for header in sheet.values()]
-        return bool(
-            self._corrections.corrections
-            or self._corrections.sheets
-            or any(each.own or each.comment for each in headers)
-        )
-
     def _stored(self) -> Corrections:
-        last = Corrections(corrections=[])
-        for last in self.journal.read(Corrections, "corrections"):  # noqa: B007
-            pass
-        return last
+        last = deque(self.journal.read(Corrections, "corrections"), maxlen=1)
+        return last[0] if last else Corrections(corrections=[])
+
+    def _in_output(self, result: Result, stored: Corrections) -> tuple[list[Found], Corrections]:
+        data = self.journal.output.read_bytes()
+        self.seen = hashlib.sha256(data).hexdigest()  # of just these bytes, though it may be saved at any time
+        finder = self._finder(data, result)
+        if not self.journal.is_edited(self.seen):
+            return finder.rows(), stored
+        found, rest = finder.edits()
+        return found, rest.model_copy(update={"corrections": stored.corrections})
 
     def _finder(self, data: bytes, result: Result) -> Finder:
         def unrecorded() -> Unrecorded:
@@ -154,14 +146,12 @@ class Keeper:
         }
         return typed, [row.model_copy(update={"retired": row.retired or not self.is_partial}) for row in waiting]
 
-    def _require_sheets(self, result: Result) -> None:
-        assert self.kept
-        titles = {title for row in self.kept.rows.values() for title in row.lists}
-        if lost := (titles & self.kept.headers.keys()) - result.lists.keys():
-            raise unplaced(
-                f"The sheet {lost.pop()!r}",
-                "has your edits, but the schema no longer has that list; rename the sheet to keep it",
-            )
+
+def _require_sheets(kept: Kept, result: Result) -> None:
+    titles = {title for row in kept.rows.values() for title in row.lists}
+    if lost := (titles & kept.headers.keys()) - result.lists.keys():
+        cause = "has your edits, but the schema no longer has that list; rename the sheet to keep it"
+        raise unplaced(f"The sheet {lost.pop()!r}", cause)
 
 
 def _joined(found: Found, stored: TypedRow | None) -> TypedRow:

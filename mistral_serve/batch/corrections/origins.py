@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mistral_serve.batch.corrections.grids import Row
-from mistral_serve.batch.corrections.resaving import loosely
+from mistral_serve.batch.corrections.resaving import Saving, loosely
 from mistral_serve.batch.corrections.stored import Record
 from mistral_serve.batch.row_identity import noted
 
 Versions = list[Record]  # of one row, as each run that changed it wrote it, with the last being what an edit is held to
+
+_ANY_SAVING = Saving(is_csv=True)
 
 
 def _in_ascii(value: Any) -> str:
@@ -59,10 +61,8 @@ class Origins:
             shown = record.answer | {
                 name: noted(cell.value) for name, cell in record.wrote.cells.items() if cell.changed
             }
-            around, within = (
-                sum(texts.get(name) == text.strip() for name, text in cells.items()) for cells in (record.around, shown)
-            )
-            return around, within, age
+            around = sum(_ANY_SAVING.keeps(name, text, texts.get(name)) for name, text in record.around.items())
+            return around, sum(texts.get(name) == text.strip() for name, text in shown.items()), age
 
         for key in self._keys({name: cell.value for name, cell in row.items()}):
             if free := [slot for slot in self._slots.get(key, ()) if slot not in self._taken]:

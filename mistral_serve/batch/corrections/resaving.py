@@ -99,10 +99,10 @@ def loosely(value: Any) -> str:
     found = printed(re.sub(r"^0+(?=\d)(?=\d+$)", "", text))
     if not found:
         return text
-    first = max(found.values(), key=str)
+    first = min(found.values())
     if isinstance(first, datetime.date):
         return f"{first.year % 100} {sorted([first.month, first.day])}"
-    return f"{abs(first):.5e}" if abs(first) >= 10**_WIDTH else re.sub(r"\D", "", f"{first:.9g}").strip("0")
+    return f"{float(first):.{6 if abs(first) >= 10**_WIDTH else _WIDTH if first == int(first) else 8}g}"
 
 
 def _trimmed(text: str) -> str:

@@ -56,6 +56,10 @@ class TypedRow(BaseModel):
     def columns(self) -> list[str]:
         return [*self.cells, *self.lists]
 
+    @property
+    def typed(self) -> list[Typed | TypedList]:
+        return [*self.cells.values(), *self.lists.values()]
+
     def is_outdated(self, typed: Typed | TypedList) -> bool:
         return bool(typed.document and self.id.document) and typed.document != self.id.document
 

@@ -1,8 +1,8 @@
 """OUTPUT and the truth, read with the readers of a job's INPUT."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from mistral_serve.batch.cells import as_text, fold, is_blank
 from mistral_serve.batch.readers import READERS, open_input
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.values import structured
-from mistral_serve.batch.writers.columns import CORRECTED_CELLS, OWN_COLUMNS, Cells, sheet_title
+from mistral_serve.batch.writers.columns import CORRECTED_CELLS, MAIN_SHEET, OWN_COLUMNS, Cells, sheet_title
 from mistral_serve.batch.writers.csv import without_guard
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.settings import Settings
@@ -101,28 +101,33 @@ def notes_in(row: Cells) -> dict[str, dict[str, Any]]:
 
 def _take_lists_from_their_sheets(truth: Rows) -> None:
     """That is where a person corrects them, and only a rerun would bring that into the list's own cell."""
-    naming = [truth.columns[0], *(["page"] if truth.columns[1] == "page" else [])]
     answers = [*map(answer_in, truth.rows)]
-    names = [tuple(as_text(row.get(column)) for column in naming) for row in truth.rows]
     for column in truth.columns:
         lists = [answer[column] for answer in answers if isinstance(answer.get(column), list)]
         keys = {key: None for items in lists for item in items if isinstance(item, dict) for key in item}
-        items: dict[tuple[str, ...], list[Cells]] = {name: [] for name in names}
-        if not keys or len(items) < len(names):
+        if not keys or not (sheet := _sheet_of(column, keys, truth.path)):
             continue
-        try:
-            sheet = read_rows(truth.path, "--truth", keys, sheet_title(column, []))
-        except InvalidRequest as error:
-            if error.field == "--sheet":  # it was deleted
-                continue
-            raise
+        given = truth.columns[: truth.columns.index("generated_text")]
+        naming = [name for name in given if name in sheet.columns and name not in keys]
+        items = defaultdict(list)
         for item in sheet.rows:
-            with suppress(KeyError):  # its row is deleted
-                items[tuple(as_text(item.get(each)) for each in naming)].append(_as_item(item, keys))
+            items[tuple(as_text(item[each]) for each in naming)].append(_as_item(item, keys))
+        names = [tuple(as_text(row.get(each)) for each in naming) for row in truth.rows]
+        if len(set(names)) < len(names):  # then no edit is taken from that sheet by a rerun either
+            continue
         for name, row, answer in zip(names, truth.rows, answers, strict=True):
             is_edited = structured(row.get(column)) != answer.get(column) and column not in notes_in(row)
             if not is_edited and (column in row or items[name]):
                 row[column] = items[name]
+
+
+def _sheet_of(column: str, keys: Iterable[str], path: Path) -> Rows | None:
+    try:
+        return read_rows(path, "--truth", keys, sheet_title(column, [MAIN_SHEET]))
+    except InvalidRequest as error:
+        if error.field == "--sheet":  # it was deleted
+            return None
+        raise
 
 
 def _as_item(cells: Cells, keys: Iterable[str]) -> Cells:

@@ -131,10 +131,11 @@ class AddedColumns:
             self.columns["confidence"] = Column("number", scored_by="confidence")
         self.columns |= self._fields.columns
 
-    def add_reasoning(self) -> None:
+    def add_reasoning(self, answers: Iterable[Answer]) -> None:
         """Only the answers show whether the model thinks."""
-        self._reasoning = self._names.take("reasoning")
-        self.columns[self._reasoning] = Column("string")
+        if not self._reasoning and any(answer.reasoning for answer in answers):
+            self._reasoning = self._names.take("reasoning")
+            self.columns[self._reasoning] = Column("string")
 
     def cells(self, answer: Answer, corrected: Iterable[str] = ()) -> Cells:
         """A row's confidence leaves out the `corrected` columns, and what holds them or is within them."""

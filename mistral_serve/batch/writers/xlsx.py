@@ -99,14 +99,9 @@ class _Book:
         sheet = self.add_worksheet(title)
         sheet.set_column(0, max((xl_cell_to_rowcol(address)[1] for address in cells), default=0), 16)
         for address, typed in cells.items():
-            value, number_format = _typed(typed.content, None)
-            self.write(
-                sheet,
-                *xl_cell_to_rowcol(address),
-                value,
-                self.style(num_format=typed.number_format or number_format),
-                typed,
-            )
+            row, place = xl_cell_to_rowcol(address)
+            value, usual = _typed(typed.content, None)
+            self.write(sheet, row, place, value, self.style(num_format=typed.number_format or usual), typed)
 
     def add_worksheet(self, wanted: str) -> Any:
         return self._workbook.add_worksheet(sheet_title(wanted, (sheet.name for sheet in self._workbook.worksheets())))
