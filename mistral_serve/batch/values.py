@@ -27,6 +27,7 @@ TRUTH_VALUES = {
     True: ("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "prawda"),
     False: ("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar", "fałsz"),
 }
+_NOTHING = ("null", "none", "nan", "n/a", "na", "#n/a", "-")
 _TIME = re.compile(r"[ ,T]+(\d\d?):(\d\d)(?::(\d\d)(?:\.0+)?)?(?: ?([ap])m)?(?:Z|[+-]\d\d:?\d\d)?$", re.IGNORECASE)
 _MOMENT = TypeAdapter(datetime.datetime)
 
@@ -74,7 +75,7 @@ def same(given: Any, known: Any, notation: Notation = UNKNOWN) -> bool:
     """Whether a job's value is the known one, which is written in `notation`. It may raise `Ambiguous`."""
     given, known = structured(given), structured(known)
     if is_blank(given) or is_blank(known):
-        return is_blank(given) and is_blank(known)
+        return is_blank(given) and (is_blank(known) or spelling(known) in _NOTHING)
     if isinstance(given, list):
         items = known if isinstance(known, list) else [known]
         if isinstance(known, str) and len(given) > 1:  # as a person types a list
@@ -94,10 +95,18 @@ def same(given: Any, known: Any, notation: Notation = UNKNOWN) -> bool:
     ours, theirs = as_given(given), printed(known)
     if not ours or not theirs:
         return spelling(given) == spelling(known)
+    if is_serial_of(ours, known):
+        return True
     verdicts = {bool(ours.values() & theirs.readings[style]) for style in theirs.styles(notation)}
     if len(verdicts) > 1:
         raise Ambiguous(known)
     return verdicts.pop()
+
+
+def is_serial_of(date: Printed, cell: Any) -> bool:
+    """A spreadsheet's date that has lost its format shows the count of its day."""
+    is_count = re.fullmatch(r"\d{5}", text := as_text(cell))
+    return bool(is_count) and datetime.date(1899, 12, 30) + datetime.timedelta(int(text)) in date.values()
 
 
 def _same_items(given: list[Any], known: list[Any], notation: Notation) -> bool:

@@ -20,6 +20,7 @@ BILL = an_object(
     paid={"type": "boolean"},
     lines={"type": "array", "items": LINE},
 )
+SETTINGS = Settings()
 GREEN, YELLOW, ORANGE = "FFC6EFCE", "FFFFEB9C", "FFFFCC99"
 
 
@@ -36,7 +37,7 @@ class Dictated:
     def start(self):
         def answer_all(tasks, done):
             for task in tasks:
-                value = self._answer(task.with_files(Settings()))
+                value = self._answer(task.with_files(SETTINGS))
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                 scores = dict.fromkeys(paths_in(value), self._score) if task.request.confidence else None
                 reply = Reply(text, "stop", [1], [1], 0, [], None, confidence=scores)
@@ -87,7 +88,7 @@ class Office:
         job = Job(
             self.inbox, self.output, prompt, options={"json_schema": schema, "confidence": confidence}, **arguments
         )
-        return run(job, Settings(), Dictated(answer, meanwhile=meanwhile))
+        return run(job, SETTINGS, Dictated(answer, meanwhile=meanwhile))
 
     def rows(self):
         return {row["image"]: row for row in rows_of(self.output)}

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import Any
 from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.notation import COMMA, DAY_FIRST, MONTH_FIRST, POINT, UNKNOWN, Notation, Value, months_named
 from mistral_serve.batch.row_identity import noted
-from mistral_serve.batch.values import TRUTH_VALUES, as_given, printed, spelling
+from mistral_serve.batch.values import TRUTH_VALUES, as_given, is_serial_of, printed, spelling
 from mistral_serve.batch.writers.columns import Column
 
 _WIDTH = 11  # Excel saves a number in a CSV as it shows it, and shows this many characters
@@ -48,6 +49,8 @@ class Saving:
         """Whether a cell still has what was written."""
         text = noted(now)
         if text == written or _trimmed(text) == _trimmed(written) or (written, text) == ("nan", ""):
+            return True
+        if _RESPELT["date"].fullmatch(written) and (day := printed(written)) and is_serial_of(day, now):
             return True
         if self.is_csv:
             return _lost_letters(written, text) or self._respelt(column, written, text)
@@ -106,6 +109,7 @@ def loosely(value: Any) -> str:
 
 
 def _trimmed(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)
     return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "", re.sub(r"\r\n?", "\n", text)).strip()
 
 
