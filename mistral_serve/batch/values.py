@@ -28,7 +28,7 @@ TRUTH_VALUES = {
     False: ("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar", "fałsz"),
 }
 _NOTHING = ("null", "none", "nan", "n/a", "na", "#n/a", "-")
-_TIME = re.compile(r"[ ,T]+(\d\d?):(\d\d)(?::(\d\d)(?:\.0+)?)?(?: ?([ap])m)?(?:Z|[+-]\d\d:?\d\d)?$", re.IGNORECASE)
+_TIME = re.compile(r"(?i)[ ,T]+([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.\d+)?)?(?: ?([ap])m)?(?:Z|[+-]\d\d:?\d\d)?$")
 _MOMENT = TypeAdapter(datetime.datetime)
 
 
