@@ -244,10 +244,11 @@ def test_an_output_of_an_earlier_release_has_no_records_and_keeps_its_correction
         table.set("1.png", "date", "2020-01-02")
         table.turn_over()
     office.put("1.png", bill(8))
+    (office.inbox / "0.png").rename(office.inbox / "9.png")
 
     summary = office.run()
 
-    assert corrected(office.rows().values()) == {"0.png": ["total"], "1.png": ["date"]}
+    assert corrected(office.rows().values()) == {"9.png": ["total"], "1.png": ["date"]}
     assert (summary.outdated, office.rows()["1.png"]["number"]) == (1, "008")
 
 

@@ -109,7 +109,10 @@ def test_a_corrected_output_is_the_truth_for_its_own_answers_before_and_after_a_
     office = Office(tmp_path, suffix)
     office.put("3.png", None)
     office.run()
-    office.type("1.png", total=99.5, note="seen")
+    with editing(office.output) as table:
+        table.set("1.png", "total", 99.5)
+        table.set("1.png", "note", "seen")
+        table[:] = [[tick, *row] for tick, row in zip(["checked", "x", "x", None, None], table, strict=True)]
     if suffix == "xlsx":
         with editing(office.output, "lines") as table:
             table[1][table[0].index("price")] = 9

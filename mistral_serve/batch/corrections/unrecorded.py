@@ -51,12 +51,13 @@ class Unrecorded:
     def versions(self, row: Row, line: int, identity: RowId | None, otherwise: RowId) -> Versions:
         """`identity` is that of INPUT's row of the same name, if there is one."""
         text = _text(row, "generated_text")
+        as_shown = InputRow({name: cell.value for name, cell in row.items() if name in self._result.table.columns})
         if identity:
             number, given, answer = self._rows[identity]
+        elif identity := self._renamed(text):
+            (number, _, answer), given = self._rows[identity], as_shown
         else:
-            number, answer = 0, Answer()
-            given = InputRow({name: cell.value for name, cell in row.items() if name in self._result.table.columns})
-            identity = otherwise
+            identity, number, given, answer = otherwise, 0, as_shown, Answer()
         reused = isinstance(answer, Entry)
         # A plain answer may have been corrected to what another row got.
         shown: list[Answer] = [
@@ -74,6 +75,12 @@ class Unrecorded:
         if not shown and not number:
             return []
         return [self._record(identity, given, each) for each in shown or [Answer()]]
+
+    def _renamed(self, text: str) -> RowId | None:
+        """INPUT's row that has this very answer, if no other document ever got it."""
+        if not is_json(text) or len({entry.key for entry in self._entries.get(text, [])}) != 1:
+            return None
+        return next((each for each, (*_, answer) in self._rows.items() if answer.generated_text == text), None)
 
     def _record(self, identity: RowId, row: InputRow, answer: Answer) -> Record:
         return record_of(identity, self._result.show(answer, row), self._result, self._has_sheets)

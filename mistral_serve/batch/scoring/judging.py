@@ -99,17 +99,33 @@ def _keys(output: Rows, truth: Rows, named: str | None) -> dict[str, str]:
             lacking = truth if theirs is None else output
             raise InvalidRequest("--key", f"{lacking.path} has no column {named!r}, only {_listed(lacking.columns)}")
     else:
-        # The truth's first column, unless that is an answer or a note of a person's, put before the job's own.
-        first = output.column(truth.columns[0])
-        is_given = first is not None and first in _given_columns(output)
-        theirs = truth.columns[0] if is_given else truth.column(output.columns[0]) or truth.columns[0]
-        ours = first if first is not None and is_given else output.columns[0]
+        theirs = _naming_column(truth) if truth.is_a_jobs else truth.columns[0]
+        ours = output.column(theirs)
+        if ours is None or ours not in _given_columns(output):  # the truth may begin with a field, or call it `file`
+            ours = _naming_column(output)
+            theirs = truth.column(ours) or theirs
     page = truth.column("page")
-    return {theirs: ours} | ({page: "page"} if page and output.columns[:2] == [ours, "page"] else {})
+    return {theirs: ours} | ({page: "page"} if page and _is_paged(output, ours) else {})
+
+
+def _naming_column(rows: Rows) -> str:
+    """The first, unless a person has put one of their own before it, such as for ticks."""
+
+    def names_each(column: str) -> bool:
+        names = [_name(row, [column, "page"] if _is_paged(rows, column) else [column]) for row in rows.rows]
+        return all(name[0] for name in names) and len(set(names)) == len(names)
+
+    return next(filter(names_each, _given_columns(rows)), rows.columns[0])
+
+
+def _is_paged(rows: Rows, column: str) -> bool:
+    return column == "image" and "page" in _given_columns(rows)
 
 
 def _given_columns(output: Rows) -> list[str]:
-    return output.columns[: output.columns.index("generated_text") if output.is_a_jobs else 1]
+    return output.columns[
+        : output.columns.index("generated_text") if output.is_a_jobs else 1 + (output.columns[:2] == ["image", "page"])
+    ]
 
 
 def _fields(output: Rows, truth: Rows, keys: dict[str, str], in_answers: set[str]) -> dict[str, str]:
