@@ -10,7 +10,7 @@ from mistral_serve import __version__
 from mistral_serve.entrypoints.cli.options import missing_library
 from mistral_serve.errors import MistralServeError
 
-COMMANDS = ("ask", "chat", "serve", "keys", "batch", "prepare", "check", "plan", "deploy", "mlflow")
+COMMANDS = ("ask", "chat", "serve", "keys", "batch", "eval", "prepare", "check", "plan", "deploy", "mlflow")
 
 
 def build_parser() -> argparse.ArgumentParser:
