@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 from torch import Tensor
 
-from mistral_serve.quant.int4 import Int4, MatrixInt4, nibbles, paired
+from mistral_serve.quant.gptq import GptqModelOptions
+from mistral_serve.quant.int4 import MatrixInt4, nibbles, paired
 
 Gemm = Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower())]
 
@@ -16,14 +17,20 @@ def _not_llm_awq(backend: str) -> str:
     return backend
 
 
-class Awq(Int4):
+class Awq(GptqModelOptions):
     title, named_by = "int4 by AWQ", ("quant_method", "awq")
     parts = ("qweight", "scales", "qzeros")
-    bits: Literal[4]
     version: Gemm = "gemm"
     format: Gemm = "gemm"  # a later name for the same
     backend: Annotated[str, AfterValidator(_not_llm_awq)] = "autoawq"
-    zero_point: Literal[True] = True
+    zero_point: bool = True  # a symmetric build of AutoRound's or GPTQModel's still stores them, all 8
+    pack_method: Literal["reorder"] | None = None  # only Quark names one
+
+    @model_validator(mode="after")
+    def _refuse_signed_codes(self) -> "Awq":
+        if self.pack_method and not self.zero_point:
+            raise ValueError("with a pack_method and no zero_point, its codes are signed")
+        return self
 
     def shape_of(self, codes: Tensor) -> tuple[int, int]:
         return 8 * codes.shape[1], len(codes)

@@ -17,17 +17,22 @@ def _only_exclusions(rules: dict[str, Any] | None) -> dict[str, Any] | None:
     return rules
 
 
-class Gptq(Int4):
-    title, named_by = "int4 by GPTQ", ("quant_method", "gptq")
-    parts = ("qweight", "scales", "qzeros", "g_idx")
+class GptqModelOptions(Int4):
+    """GPTQModel writes both GPTQ and AWQ. These are its options that change what the tensors mean."""
+
     bits: Literal[4]
-    checkpoint_format: Version | None = None
-    format: Version | None = None  # a later name for the same
     pack_dtype: Literal["int32"] = "int32"
-    is_marlin_format: Literal[False] = False
     dynamic: Annotated[dict[str, Any] | None, AfterValidator(_only_exclusions)] = None
     rotation: None = None
     adapter: None = None
+
+
+class Gptq(GptqModelOptions):
+    title, named_by = "int4 by GPTQ", ("quant_method", "gptq")
+    parts = ("qweight", "scales", "qzeros", "g_idx")
+    checkpoint_format: Version | None = None
+    format: Version | None = None  # a later name for the same
+    is_marlin_format: Literal[False] = False
 
     def shape_of(self, codes: Tensor) -> tuple[int, int]:
         return codes.shape[1], 8 * len(codes)

@@ -81,6 +81,12 @@ def test_the_zero_points_that_earlier_compressed_tensors_left_unpacked(tmp_path)
     assert_as_its_library_unpacks_it(folder)
 
 
+def test_a_symmetric_awq_build_is_read_by_the_zero_points_that_it_stores(tmp_path):
+    folder, as_autoround_saves = folder_of("awq", tmp_path), {"sym": True, "zero_point": False}
+    family.edit_json(folder / "config.json", quantization_config=quantization_of("awq") | as_autoround_saves)
+    assert_as_its_library_unpacks_it(folder)
+
+
 def test_projections_with_orders_of_their_own_are_still_right(tmp_path):
     folder = folder_of("gptq-ordered", tmp_path)
     rewrite(folder, "k_proj.g_idx", lambda groups: groups.flip(0))
@@ -149,6 +155,10 @@ def scheme(**weights):
         ("gptq", {"quant_method": "hqq"}, "(hqq)"),
         ("awq", {"version": "GEMV"}, "gemv"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("awq", {"pack_method": "order"}, "pack_method is 'order'"),
+        ("awq", {"pack_method": "reorder", "zero_point": False}, "codes are signed"),
+        ("awq", {"rotation": "hadamard"}, "rotation is 'hadamard'"),
+        ("awq", {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "dynamic is"),
         ("compressed", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("compressed", {"config_groups": {"a": scheme(num_bits=8)}}, "num_bits is 8"),
         ("compressed", {"config_groups": {"a": scheme(), "b": scheme(group_size=64)}}, "round weights alike"),
