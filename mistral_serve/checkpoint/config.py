@@ -78,6 +78,7 @@ class _Text(BaseModel):
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None  # transformers 4's name for the next
     rope_parameters: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = None  # transformers looks here too
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -107,6 +108,7 @@ class _File(BaseModel):
     vision_feature_layer: Any = -1
     tie_word_embeddings: bool = False
     quantization_config: dict[str, Any] | None = None
+    compression_config: dict[str, Any] | None = None  # LLM Compressor's earlier name for it
 
 
 def config_of(settings: Settings) -> ModelConfig:
@@ -144,7 +146,8 @@ def parse_config(source: Any) -> ModelConfig:
         text = _Text.model_validate(decoder.defaults | given)
         yarn = Yarn.model_validate(text.rope) if text.rope_type == "yarn" else None
         query_scale = QueryScale.model_validate(text.rope) if decoder.scales_queries else None
-        stored = stored_format(file.quantization_config or {})
+        quantization = file.quantization_config or text.quantization_config or file.compression_config or {}
+        stored = stored_format(quantization)
     except ValidationError as error:
         raise SetupError(f"model: its config.json cannot be read: {first_mistake(error)}") from None
     _refuse_what_would_be_computed_wrongly(file, text)
@@ -164,7 +167,7 @@ def parse_config(source: Any) -> ModelConfig:
         query_scale=query_scale,
         # transformers saves every Mistral3 as tied on the outside, so only its text config tells.
         tied_head=text.tie_word_embeddings or (family.ties_from_outside and file.tie_word_embeddings),
-        quantization=file.quantization_config or {},
+        quantization=quantization,
         is_packed=stored.is_packed,
         vision_modules=family.vision_modules,
         vision_parameters=file.vision_config.parameters(text.hidden_size) if family.vision_modules else 0,

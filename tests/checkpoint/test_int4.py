@@ -87,6 +87,21 @@ def test_a_symmetric_awq_build_is_read_by_the_zero_points_that_it_stores(tmp_pat
     assert_as_its_library_unpacks_it(folder)
 
 
+@pytest.mark.parametrize("place", ["text_config", "compression_config"])
+def test_the_format_may_be_named_elsewhere_in_the_config(tmp_path, place):
+    folder, adapter = folder_of("compressed", tmp_path), tmp_path / "adapter"
+    config = json.loads((folder / "config.json").read_bytes())
+    section, name = (config[place], "quantization_config") if place in config else (config, place)
+    section[name] = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_as_its_library_unpacks_it(folder)
+
+    family.adapter(family.TINY, adapter)
+    family.edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(folder))
+    expanded = prepare(Settings(model=str(adapter), quantization="none"), tmp_path / "out")
+    assert "pack-quantized" not in (expanded / "config.json").read_text()
+
+
 def test_projections_with_orders_of_their_own_are_still_right(tmp_path):
     folder = folder_of("gptq-ordered", tmp_path)
     rewrite(folder, "k_proj.g_idx", lambda groups: groups.flip(0))

@@ -113,9 +113,9 @@ def _write_model(
     write_shards(matrices, recipe.quantization, samples, folder, dtype, choose_device(settings))
     config = model.source
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
-        section.pop("torch_dtype", None)
+        for outdated in ("torch_dtype", "quantization_config", "compression_config"):
+            section.pop(outdated, None)
         section["dtype"] = recipe.dtype
-    config.pop("quantization_config", None)  # the source's
     if quantizer:
         config["quantization_config"] = quantizer.quantization_config(model.vision_modules, dtype).to_dict()
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
