@@ -106,6 +106,7 @@ def test_a_folder_that_was_rounded_otherwise_is_not_taken_for_it(calibrate, tmp_
         (["missing.csv"], "--calibrate: there is no file"),
         (["empty.jsonl"], "no row of empty.jsonl can be used"),
         (["--prompt", "Hi"], "--prompt: it goes with --calibrate FILE"),
+        (["--per-page"], "--per-page: it goes with --calibrate FILE"),
         (["--quantization", "none"], "needs the original model, and nf4"),
     ],
 )
@@ -130,6 +131,15 @@ def test_a_folders_documents_are_samples_up_to_the_limits(calibrate, tmp_path, m
     assert [(len(prompt.token_ids), len(prompt.images)) for prompt in theirs] == [(60, 1), (40, 1)]
     assert "Row 1 is left out" in caplog.text
     assert calibrate("out", "scans", "--prompt", "Read.") == 0
+
+
+def test_a_document_of_too_many_pages_is_read_by_the_page(calibrate, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "mistral_serve")
+    count, page = TINY.max_pages + 1, pictures.noise(28, 28, seed=0)
+    page.save(tmp_path / "long.tif", save_all=True, append_images=[page] * (count - 1))
+    assert calibrate("out", "long.tif", "--prompt", "Read.") == 1
+    assert calibrate("out", "long.tif", "--prompt", "Read.", "--per-page") == 0
+    assert f"Calibrating on {count} rows" in caplog.text
 
 
 def test_requests_in_openais_format_are_samples(tmp_path):

@@ -14,7 +14,9 @@ from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.schemas.tokens import Prompt
 from mistral_serve.settings import WEIGHTS, Settings
 
-READING = ("prompt", "system", "recursive", "sheet", "encoding")  # fields of a batch job
+# Fields of a batch job, each with its flag's action.
+READING = dict.fromkeys(("prompt", "system", "sheet", "encoding"), "store")
+READING |= dict.fromkeys(("recursive", "per_page"), "store_true")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="take much longer, and lose less: fit the weights to built-in text, and to any INPUT that `batch` reads",
     )
     group = parser.add_argument_group("how to read FILE", "As in `batch`.")
-    for name in READING:
-        group.add_argument(f"--{name}", action="store_true" if name == "recursive" else "store")
+    for name, action in READING.items():
+        group.add_argument(_flag(name), action=action)
     add_settings(parser, WEIGHTS)
 
 
@@ -44,10 +46,14 @@ def run(args: argparse.Namespace) -> None:
     print(f"Ready, {size / 1e9:.2f} GB. Use it with {flags}", file=sys.stderr)
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def _samples(args: argparse.Namespace, settings: Settings) -> list[Prompt]:
     reading = {name: getattr(args, name) for name in READING if getattr(args, name)}
     if reading and not isinstance(args.calibrate, Path):
-        raise InvalidRequest(f"--{min(reading)}", "it goes with --calibrate FILE")
+        raise InvalidRequest(_flag(min(reading)), "it goes with --calibrate FILE")
     if not args.calibrate:
         return []
     from mistral_serve.batch.arguments import Job
