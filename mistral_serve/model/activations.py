@@ -20,9 +20,10 @@ class Activations:
         self._rope = Rope(weights.config, weights.device, self.stream.dtype)
 
     def inputs(self, layer: int, role: str) -> Tensor:
-        """[tokens, inputs]: what a matrix reads, once all before it have been passed."""
+        """[tokens, inputs]: what a matrix reads, after all before it have been passed. Ask only once."""
         if role not in NORMS:
-            return self._inner
+            inner, self._inner = self._inner, self.stream  # gigabytes, which go as soon as the caller is done
+            return inner
         gains = self._weights.exact_norm(f"layers.{layer}.{NORMS[role]}").to(self.stream)
         return F.rms_norm(self.stream, gains.shape, gains, self._weights.config.norm_eps)
 

@@ -42,7 +42,7 @@ def _least_first(squares: Tensor, block: int) -> Tensor:
 def _factor_and_aims(columns: Tensor, inputs: Tensor, squares: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """L, and the weights that would give what is wanted if none were rounded. It uses up `columns` and `inputs`."""
     tokens, width = inputs.shape
-    missing = wanted - inputs @ columns  # what earlier matrices lost by their rounding
+    missing = (inputs @ columns).neg_().add_(wanted)  # what earlier matrices lost by their rounding
     # The fewer the tokens, the more of the correlations are chance, so the more each input is taken by itself.
     damping = 0.5 * math.sqrt(width / tokens)
     sizes = ((1 + damping) * squares + 0.01 * squares.median() + 1e-20).sqrt()[:, None]

@@ -117,6 +117,16 @@ def test_a_mistake_is_named_and_nothing_is_written(calibrate, tmp_path, capsys, 
     assert not (tmp_path / "out").exists()
 
 
+def test_a_gpu_that_runs_out_is_named_and_nothing_is_left(calibrate, tmp_path, capsys, monkeypatch):
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.linalg, "cholesky", run_out)
+    assert calibrate("out") == 1
+    assert "calibrate on fewer rows, or add --device cpu" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.json"))
+
+
 def test_a_folders_documents_are_samples_up_to_the_limits(calibrate, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(samples, "MOST_OF_A_ROW", 60)
     monkeypatch.setattr(samples, "MOST_TOKENS", 100)

@@ -52,6 +52,9 @@ def prepare(settings: Settings, folder: Path, samples: Sequence[Prompt] = ()) ->
                     return folder
     except OSError as error:
         raise SetupError(f"cannot write {folder}: {error}") from None
+    except torch.OutOfMemoryError:
+        fewer = "calibrate on fewer rows, " if samples else ""
+        raise SetupError(f"The GPU ran out of memory. End other programs on it, {fewer}or add --device cpu.") from None
     log.info("%s is already prepared", folder)
     advise_on(folder)
     return folder
