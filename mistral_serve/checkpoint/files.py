@@ -52,6 +52,9 @@ class StoredTensors(Mapping[str, "Tensor"]):
         with _opened(self._file_of[key]) as tensors:
             return tensors.get_tensor(key)
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._file_of  # a Mapping's own would open the file
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._file_of)
 

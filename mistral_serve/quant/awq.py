@@ -29,7 +29,7 @@ class Awq(GptqModelOptions):
     @model_validator(mode="after")
     def _refuse_signed_codes(self) -> "Awq":
         if self.pack_method and not self.zero_point:
-            raise ValueError("with a pack_method and no zero_point, its codes are signed")
+            raise ValueError("with a pack_method and no zero_point, its codes may be signed")
         return self
 
     def shape_of(self, codes: Tensor) -> tuple[int, int]:

@@ -9,12 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.budget import Budget
-from mistral_serve.checkpoint.config import DEFAULT_MODEL_CONFIG, parse_config
+from mistral_serve.checkpoint.config import DEFAULT_MODEL_CONFIG, config_of, parse_config
+from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.quant import int4
+from mistral_serve.quant import Matrices, int4
 from mistral_serve.schemas.model_config import name_of
 from testbed import family
 from testbed.engines import all_logits, engine_for, relative_error
@@ -126,6 +127,13 @@ def test_damage_is_named(tmp_path, name, ending, change, cause):
         engine_for(folder, quantization="nf4")
 
 
+def test_the_weights_are_listed_without_opening_a_file_for_each(tmp_path):
+    folder = folder_of("gptq", tmp_path)
+    config, tensors = config_of(Settings(model=str(folder))), StoredTensors(folder)
+    (folder / "model.safetensors").unlink()
+    assert set(config.projection_names) < set(map(name_of, Matrices(config, tensors).keys))
+
+
 def test_the_commands_take_it_and_prepare_rounds_nothing(tmp_path, capsys):
     folder, out = folder_of("compressed-ordered", tmp_path), tmp_path / "out"
     for command in (["check"], ["plan", "--gpu", "A100"], ["prepare", str(out)], ["ask", "Hi", "--max-tokens", "2"]):
@@ -171,7 +179,7 @@ def scheme(**weights):
         ("awq", {"version": "GEMV"}, "gemv"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("awq", {"pack_method": "order"}, "pack_method is 'order'"),
-        ("awq", {"pack_method": "reorder", "zero_point": False}, "codes are signed"),
+        ("awq", {"pack_method": "reorder", "zero_point": False}, "codes may be signed"),
         ("awq", {"rotation": "hadamard"}, "rotation is 'hadamard'"),
         ("awq", {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "dynamic is"),
         ("compressed", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
