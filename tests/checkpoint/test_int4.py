@@ -9,12 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from mistral_serve import LLM, Settings, SetupError
 from mistral_serve.checkpoint.budget import Budget
-from mistral_serve.checkpoint.config import DEFAULT_MODEL_CONFIG, parse_config
+from mistral_serve.checkpoint.config import DEFAULT_MODEL_CONFIG, config_of, parse_config
+from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.checkpoint.locate import find_checkpoint
 from mistral_serve.checkpoint.prepared.write import prepare
 from mistral_serve.checkpoint.source import read_matrices
 from mistral_serve.entrypoints.cli import main
-from mistral_serve.quant import int4
+from mistral_serve.quant import Matrices, int4
 from mistral_serve.schemas.model_config import name_of
 from testbed import family
 from testbed.engines import all_logits, engine_for, relative_error
@@ -81,6 +82,27 @@ def test_the_zero_points_that_earlier_compressed_tensors_left_unpacked(tmp_path)
     assert_as_its_library_unpacks_it(folder)
 
 
+def test_a_symmetric_awq_build_is_read_by_the_zero_points_that_it_stores(tmp_path):
+    folder, as_autoround_saves = folder_of("awq", tmp_path), {"sym": True, "zero_point": False}
+    family.edit_json(folder / "config.json", quantization_config=quantization_of("awq") | as_autoround_saves)
+    assert_as_its_library_unpacks_it(folder)
+
+
+@pytest.mark.parametrize("place", ["text_config", "compression_config"])
+def test_the_format_may_be_named_elsewhere_in_the_config(tmp_path, place):
+    folder, adapter = folder_of("compressed", tmp_path), tmp_path / "adapter"
+    config = json.loads((folder / "config.json").read_bytes())
+    section, name = (config[place], "quantization_config") if place in config else (config, place)
+    section[name] = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_as_its_library_unpacks_it(folder)
+
+    family.adapter(family.TINY, adapter)
+    family.edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(folder))
+    expanded = prepare(Settings(model=str(adapter), quantization="none"), tmp_path / "out")
+    assert "pack-quantized" not in (expanded / "config.json").read_text()
+
+
 def test_projections_with_orders_of_their_own_are_still_right(tmp_path):
     folder = folder_of("gptq-ordered", tmp_path)
     rewrite(folder, "k_proj.g_idx", lambda groups: groups.flip(0))
@@ -103,6 +125,13 @@ def test_damage_is_named(tmp_path, name, ending, change, cause):
     rewrite(folder, ending, change)
     with pytest.raises(SetupError, match=f"q_proj.weight is damaged.*{cause}"):
         engine_for(folder, quantization="nf4")
+
+
+def test_the_weights_are_listed_without_opening_a_file_for_each(tmp_path):
+    folder = folder_of("gptq", tmp_path)
+    config, tensors = config_of(Settings(model=str(folder))), StoredTensors(folder)
+    (folder / "model.safetensors").unlink()
+    assert set(config.projection_names) < set(map(name_of, Matrices(config, tensors).keys))
 
 
 def test_the_commands_take_it_and_prepare_rounds_nothing(tmp_path, capsys):
@@ -149,6 +178,10 @@ def scheme(**weights):
         ("gptq", {"quant_method": "hqq"}, "(hqq)"),
         ("awq", {"version": "GEMV"}, "gemv"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("awq", {"pack_method": "order"}, "pack_method is 'order'"),
+        ("awq", {"pack_method": "reorder", "zero_point": False}, "codes may be signed"),
+        ("awq", {"rotation": "hadamard"}, "rotation is 'hadamard'"),
+        ("awq", {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "dynamic is"),
         ("compressed", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("compressed", {"config_groups": {"a": scheme(num_bits=8)}}, "num_bits is 8"),
         ("compressed", {"config_groups": {"a": scheme(), "b": scheme(group_size=64)}}, "round weights alike"),

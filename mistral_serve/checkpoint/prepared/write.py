@@ -52,6 +52,9 @@ def prepare(settings: Settings, folder: Path, samples: Sequence[Prompt] = ()) ->
                     return folder
     except OSError as error:
         raise SetupError(f"cannot write {folder}: {error}") from None
+    except torch.OutOfMemoryError:
+        fewer = "calibrate on fewer rows, " if samples else ""
+        raise SetupError(f"The GPU ran out of memory. End other programs on it, {fewer}or add --device cpu.") from None
     log.info("%s is already prepared", folder)
     advise_on(folder)
     return folder
@@ -113,9 +116,9 @@ def _write_model(
     write_shards(matrices, recipe.quantization, samples, folder, dtype, choose_device(settings))
     config = model.source
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
-        section.pop("torch_dtype", None)
+        for outdated in ("torch_dtype", "quantization_config", "compression_config"):
+            section.pop(outdated, None)
         section["dtype"] = recipe.dtype
-    config.pop("quantization_config", None)  # the source's
     if quantizer:
         config["quantization_config"] = quantizer.quantization_config(model.vision_modules, dtype).to_dict()
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
