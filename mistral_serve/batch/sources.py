@@ -18,6 +18,7 @@ from mistral_serve.batch.page_search import find_sources
 from mistral_serve.batch.prompts import Question
 from mistral_serve.batch.readers.table import Table
 from mistral_serve.batch.row_identity import digest, texts_of
+from mistral_serve.documents.document import PICTURE_MARK
 from mistral_serve.documents.fetch import file_parts
 from mistral_serve.documents.reading import read_documents
 from mistral_serve.errors import FieldPath, InvalidRequest
@@ -26,7 +27,7 @@ from mistral_serve.runtime.many import in_order
 
 log = logging.getLogger(__name__)
 
-SEARCH = 1  # goes up when the same answer and text give other sources
+SEARCH = 2  # goes up when the same answer and text give other sources
 AT_ONCE = 8
 _SIDE = 1540  # any size will do, since no picture is made
 
@@ -93,5 +94,8 @@ async def _pages(task: Task, work: Work) -> dict[str, str] | InvalidRequest:
     pages: dict[str, str] = {}
     for place, field in enumerate(file_parts(request), start=1):
         file = f"file {place}, " if len(documents) > 1 else ""
-        pages |= {f"{file}page {number}": page.text for number, page in documents[field].pages.items()}
+        for number, page in documents[field].pages.items():
+            # A mail's or a Word file's "pages" are numbered by us, so a person knows them only by their headings.
+            name = file + (page.heading[:1].lower() + page.heading[1:].removesuffix(":") or f"page {number}")
+            pages[f"{name} ({number})" if name in pages else name] = PICTURE_MARK.sub("", page.text)
     return pages

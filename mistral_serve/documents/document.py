@@ -1,5 +1,6 @@
 """What a file shows the model, and what a reader for a kind of file must do."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from mistral_serve.documents.kinds import shown_name
 from mistral_serve.documents.limits import Limits
 
 Size = tuple[int, int]  # width, height
+PICTURE_MARK = re.compile(r"\[(Picture \d+|A picture [^\]]+)\]")  # in a page's text, for one that is shown or missing
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Values are found by what they mean, and one that the text does not hold is marked."""
 
 import datetime
+import io
 import json
 import random
 
+import docx
 import pytest
 from babel.dates import format_date
 from babel.numbers import format_currency
@@ -15,6 +17,7 @@ from mistral_serve.batch.writers.columns import NOT_FOUND
 from testbed import documents, pictures
 from tests.batch.clerk import BILL, GREEN, YELLOW, Dictated, editing, fill_of, rows_of
 from tests.batch.files import an_object, read_xlsx, write_jsonl
+from tests.documents.files import mail, message, paragraph, saved, word, workbook
 
 
 def source_of(value, text, schema=None):
@@ -133,6 +136,35 @@ def test_sources_are_added_to_a_finished_job_and_mark_what_confidence_misses(tmp
     (tmp_path / "out.xlsx").unlink()
     first, second, _ = job(sources=True, per_page=True)[1]["results"]
     assert [row["date_source"].value[:6] for row in (first, second)] == ["page 1", NOT_FOUND[:6]]
+
+
+def test_a_source_names_the_attachment_or_sheet_and_a_pictures_mark_is_no_text(tmp_path):
+    pictures.noise(30, 30).save(picture := io.BytesIO(), "PNG")
+    (scan := docx.Document()).add_picture(picture)
+    (twice := message("Both.", x_txt=b"Copies: 1")).add_attachment("None", filename="x.txt")
+    files = {
+        "a.eml": mail("See the bill.", bill_pdf=documents.text_pdf("Dear Ann", "Copies: 1")),
+        "b.eml": twice.as_bytes(),
+        "c.docx": word(paragraph("Copies: 1")),
+        "d.docx": saved(scan),
+        "e.docx": word(paragraph("Copies: 2"), document=scan),
+        "f.xlsx": workbook(lambda _, sheet: sheet.write_row(0, 0, ["Copies:", 1])),
+    }
+    (inbox := tmp_path / "inbox").mkdir()
+    for name, data in files.items():
+        (inbox / name).write_bytes(data)
+    job = Job(inbox, tmp_path / "out.csv", "Read", options={"json_schema": an_object(copies={})}, sources=True)
+
+    run(job, Settings(), Dictated(lambda _: {"copies": 1}))
+
+    assert [row["copies_source"] for row in rows_of(job.output)] == [
+        'attachment "bill.pdf", page 2: Copies: 1',
+        'attachment "x.txt": Copies: 1',
+        "text of the file: Copies: 1",
+        "the page has no text",
+        NOT_FOUND,
+        'sheet "May": Copies: 1',
+    ]
 
 
 def test_a_tables_own_text_is_a_source_and_the_prompts_example_is_not(tmp_path):

@@ -4,14 +4,13 @@ A text with its pictures counts as a page. So does each sheet, and each page of 
 """
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from mistral_serve.documents import kinds
-from mistral_serve.documents.document import Notes, Page, Pixels, Reader
+from mistral_serve.documents.document import PICTURE_MARK, Notes, Page, Pixels, Reader
 from mistral_serve.documents.limits import Refused
 from mistral_serve.documents.readers.lanes import InLanes
 from mistral_serve.documents.readers.pdf import Pdf
@@ -95,7 +94,7 @@ class Compound(InLanes):
         lost = {
             f"[Picture {number}]" for number in range(1, len(piece.files) + 1) if number not in figures
         }  # such as EMF
-        text = re.sub(r"\[Picture \d+\]", lambda mark: _LOST if mark[0] in lost else mark[0], piece.text or "")
+        text = PICTURE_MARK.sub(lambda mark: _LOST if mark[0] in lost else mark[0], piece.text or "")
         return [Page(mend_surrogates(text), heading=_heading(*piece.within), figures=figures)]
 
 
