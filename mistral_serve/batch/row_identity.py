@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mistral_serve.batch.cells import as_text, fold, is_blank
 from mistral_serve.batch.prompts import Question
 from mistral_serve.batch.readers.table import Row, Table
+from mistral_serve.schemas import Part
 
 
 class RowId(NamedTuple):
@@ -24,9 +25,16 @@ def identify(input: str, table: Table, row: Row, question: Question | None, want
     document = ""
     if question:
         files = [part for message in question.messages for part in message.content if part.type == "file"]
-        contents = [(as_text(question.digests.get(part.url) or part.source), part.page) for part in files]
+        contents = [(as_text(_content(part, question)), part.page) for part in files]
         document = digest([contents, list(texts_of(table.as_meant(row), wanted).values())])
     return RowId(input, name, digest([*map(as_text, row.cells.values())]), document)
+
+
+def _content(part: Part, question: Question) -> str | bytes:
+    """The same whether a file comes by its path or, as with --encoding, as its bytes."""
+    if isinstance(part.source, bytes):
+        return hashlib.sha256(part.source).digest()
+    return question.digests.get(part.url) or part.source
 
 
 def texts_of(row: Row, wanted: Set[str]) -> dict[str, str]:

@@ -104,6 +104,17 @@ def test_a_changed_document_keeps_its_correction_and_says_so_until_the_note_is_c
     assert (office.run().outdated, float(office.rows()["1.png"]["total"])) == (0, 99.5)
 
 
+def test_naming_an_encoding_changes_no_document(tmp_path):
+    office = Office(tmp_path, "csv", count=0)
+    office.put("a.eml", bill(1))
+    office.run()
+    office.type("a.eml", total=7)
+
+    summary = office.run(encoding="cp1252")
+
+    assert (summary.typed, summary.outdated) == (1, 0)
+
+
 def test_typing_the_models_value_again_undoes_a_correction(ledger):
     ledger.type("1.png", total=99.5, note="x")
     ledger.run()
