@@ -79,6 +79,15 @@ def is_a_jobs_file(path: Path) -> bool:
         return file.read(len(_HEADER)).startswith(_HEADER.partition(b",")[0])
 
 
+def is_edited_since(output: Path) -> bool:
+    """Whether it has a journal, and no run that this records wrote it as it now is."""
+    if not is_a_jobs_file(output) or not os.path.isfile(journal := journal_of(output)):
+        return False
+    digest = sha256_of(output).encode()
+    with journal.open("rb") as file:
+        return not any(digest in line for line in file)
+
+
 class Journal:
     """Lines are only ever added, each with one write, so a kill can tear the last line and no other."""
 

@@ -27,6 +27,10 @@ TRUTH_VALUES = {
     True: ("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "prawda"),
     False: ("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar", "fałsz"),
 }
+_YES_OR_NO = (  # with what people type, though no spreadsheet writes it
+    (*TRUTH_VALUES[True], "ja", "oui", "sí", "sì", "si", "sim", "tak"),
+    (*TRUTH_VALUES[False], "nein", "non", "nee", "nej", "não", "nie"),
+)
 _NOTHING = ("null", "none", "nan", "n/a", "na", "#n/a", "-")
 _TIME = re.compile(r"(?i)[ ,T]+([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.\d+)?)?(?: ?([ap])m)?(?:Z|[+-]\d\d:?\d\d)?$")
 _MOMENT = TypeAdapter(datetime.datetime)
@@ -85,7 +89,7 @@ def same(given: Any, known: Any, notation: Notation = UNKNOWN) -> bool:
         by_name = {fold(key): value for key, value in given.items()}
         return all(same(by_name.get(fold(key)), value, notation) for key, value in known.items())
     if isinstance(given, bool) or isinstance(known, bool):
-        return any(spelling(given) in words and spelling(known) in words for words in TRUTH_VALUES.values())
+        return any(spelling(given) in words and spelling(known) in words for words in _YES_OR_NO)
     if isinstance(given, str) and isinstance(known, str) and spelling(given) == spelling(known):
         return True
     if isinstance(known, str) and not isinstance(given, str):

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from mistral_serve.batch import Job, run
 from mistral_serve.batch.scoring.statistics import interval, lowest_threshold, sign_test
 from mistral_serve.batch.values import Ambiguous, same
 from mistral_serve.entrypoints.cli import main
-from tests.batch.clerk import GREEN, Office, bill, editing, fill_of
+from tests.batch.clerk import BILL, GREEN, SETTINGS, Dictated, Office, bill, editing, fill_of
 from tests.batch.files import read_xlsx, write_jsonl, write_xlsx
 from tests.support.sharing import engine_flags, lending
 
@@ -116,6 +117,9 @@ def test_a_corrected_output_is_the_truth_for_its_own_answers_before_and_after_a_
     if suffix == "xlsx":
         with editing(office.output, "lines") as table:
             table[1][table[0].index("price")] = 9
+            table[:] = [
+                ["checked" if place == 0 else "x" * (place % 2) or None, *row] for place, row in enumerate(table)
+            ]
 
     for _ in range(2):
         figures = scored(office.output, "--truth", office.output, "--json")
@@ -123,6 +127,36 @@ def test_a_corrected_output_is_the_truth_for_its_own_answers_before_and_after_a_
         assert counts(figures) == {"number": (3, 3), "date": (3, 3), "total": (2, 3), "paid": (3, 3), "lines": lines}
         assert figures["wrong"][-1]["confidence"] == pytest.approx(0.5123456789)
         office.run()
+
+
+@pytest.mark.parametrize(("schema", "answer"), [(None, "bill"), ({"enum": ["bill", "letter"]}, '"bill"')])
+def test_a_corrected_plain_answer_does_not_pass_for_the_models(tmp_path, scored, schema, answer):
+    office = Office(tmp_path, "csv")
+    job = Job(office.inbox, office.output, "Sort", options={"json_schema": schema})
+    run(job, SETTINGS, Dictated(lambda _: answer))
+    (tmp_path / "truth.csv").write_text("image,generated_text\n0.png,Bill\n1.png,letter")
+    assert counts(scored(job.output, "--truth", tmp_path / "truth.csv", "--json")) == {"generated_text": (1, 2)}
+
+    office.type("1.png", generated_text="letter")
+    assert "run the same batch command again" in scored(job.output, "--truth", job.output, status=1)
+    run(job, SETTINGS, Dictated(None))
+    assert counts(scored(job.output, "--truth", job.output, "--json")) == {"generated_text": (2, 3)}
+
+
+def test_an_answer_that_is_a_list_is_corrected_in_its_sheet(tmp_path, scored):
+    office = Office(tmp_path, "xlsx")
+    job = Job(office.inbox, office.output, "Read", options={"json_schema": BILL["properties"]["lines"]})
+    run(job, SETTINGS, Dictated(lambda _: bill(1)["lines"]))
+    with editing(job.output, "items") as table:
+        table.set("1.png", "price", 9)
+    assert counts(scored(job.output, "--truth", job.output, "--json")) == {"generated_text": (2, 3)}
+
+
+@pytest.mark.parametrize("truth", ["Number;paid\n001;ja\n002;nein", "number;image;paid\n9;1.png;Oui\n9;2.png;non"])
+def test_a_field_names_the_rows_of_a_truth_that_has_no_file_names(tmp_path, scored, truth):
+    (office := Office(tmp_path, "jsonl")).run()
+    (tmp_path / "truth.csv").write_text(truth)
+    assert counts(scored(office.output, "--truth", tmp_path / "truth.csv", "--json"))["paid"] == (1, 2)
 
 
 @pytest.mark.parametrize(

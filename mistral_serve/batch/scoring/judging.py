@@ -1,5 +1,7 @@
 """A verdict for each cell that the truth covers."""
 
+import contextlib
+import json
 import logging
 import re
 from collections import defaultdict
@@ -10,7 +12,7 @@ from typing import Any
 
 from mistral_serve.batch.cells import as_text, fold, is_blank, printable
 from mistral_serve.batch.notation import Notation, notation_of
-from mistral_serve.batch.scoring.tables import Rows, answer_in, notes_in
+from mistral_serve.batch.scoring.tables import Rows, answer_in, name_of, notes_in
 from mistral_serve.batch.values import Ambiguous, printed, same, structured
 from mistral_serve.batch.writers.columns import CORRECTED_CELLS, OWN_COLUMNS, Cells
 from mistral_serve.errors import InvalidRequest
@@ -54,8 +56,9 @@ def judge(output: Rows, truth: Rows, rules: Rules) -> list[Verdict]:
                 verdicts.append(Verdict(label, field, None, known[column], False, failure=failure))
                 continue
             given = answers[id(row)].get(field) if field in in_answers and answers[id(row)] else _of_job(row, field)
+            ours, theirs = (_unquoted(each) if field == "generated_text" else each for each in (given, known[column]))
             try:
-                right = _is_right(given, known[column], [rules.notation or shown[column], rules.notation or everywhere])
+                right = _is_right(ours, theirs, [rules.notation or shown[column], rules.notation or everywhere])
             except Ambiguous as error:
                 raise InvalidRequest(
                     "--truth",
@@ -68,6 +71,14 @@ def judge(output: Rows, truth: Rows, rules: Rules) -> list[Verdict]:
     if all(verdict.failure == "the row is missing" for verdict in verdicts):
         log.warning("No row of %s has a name that is in %s; --key chooses the column.", output.path, truth.path)
     return verdicts
+
+
+def _unquoted(answer: Any) -> Any:
+    """Under a schema for one string, such as a category, the whole answer is in JSON's quotes."""
+    if isinstance(answer, str) and answer.lstrip().startswith('"'):
+        with contextlib.suppress(ValueError):
+            return json.loads(answer)
+    return answer
 
 
 def _is_right(given: Any, known: Any, notations: list[Notation]) -> bool:
@@ -99,33 +110,13 @@ def _keys(output: Rows, truth: Rows, named: str | None) -> dict[str, str]:
             lacking = truth if theirs is None else output
             raise InvalidRequest("--key", f"{lacking.path} has no column {named!r}, only {_listed(lacking.columns)}")
     else:
-        theirs = _naming_column(truth) if truth.is_a_jobs else truth.columns[0]
+        theirs = truth.naming_column if truth.is_a_jobs else truth.columns[0]
         ours = output.column(theirs)
-        if ours is None or ours not in _given_columns(output):  # the truth may begin with a field, or call it `file`
-            ours = _naming_column(output)
-            theirs = truth.column(ours) or theirs
+        if ours not in output.given_columns and (named := truth.column(output.naming_column)):
+            theirs, ours = named, output.naming_column  # the truth begins with a field
+        ours = ours or output.naming_column  # it may call that column `file`
     page = truth.column("page")
-    return {theirs: ours} | ({page: "page"} if page and _is_paged(output, ours) else {})
-
-
-def _naming_column(rows: Rows) -> str:
-    """The first, unless a person has put one of their own before it, such as for ticks."""
-
-    def names_each(column: str) -> bool:
-        names = [_name(row, [column, "page"] if _is_paged(rows, column) else [column]) for row in rows.rows]
-        return all(name[0] for name in names) and len(set(names)) == len(names)
-
-    return next(filter(names_each, _given_columns(rows)), rows.columns[0])
-
-
-def _is_paged(rows: Rows, column: str) -> bool:
-    return column == "image" and "page" in _given_columns(rows)
-
-
-def _given_columns(output: Rows) -> list[str]:
-    return output.columns[
-        : output.columns.index("generated_text") if output.is_a_jobs else 1 + (output.columns[:2] == ["image", "page"])
-    ]
+    return {theirs: ours} | ({page: "page"} if page and output.is_paged(ours) else {})
 
 
 def _fields(output: Rows, truth: Rows, keys: dict[str, str], in_answers: set[str]) -> dict[str, str]:
@@ -135,7 +126,7 @@ def _fields(output: Rows, truth: Rows, keys: dict[str, str], in_answers: set[str
         if name in in_answers or f"{name}_confidence" in output.columns:
             return name not in keys.values()
         stem = re.sub("_(confidence|source)$", "", name)
-        own = [*keys.values(), *OWN_COLUMNS, "confidence", "reasoning", CORRECTED_CELLS, *_given_columns(output)]
+        own = [*keys.values(), *OWN_COLUMNS, "confidence", "reasoning", CORRECTED_CELLS, *output.given_columns]
         if name in own or (stem != name and stem in output.columns):
             return False
         # One that the model never filled is a field. One that only a person did is a column of their own.
@@ -160,18 +151,10 @@ def _fields(output: Rows, truth: Rows, keys: dict[str, str], in_answers: set[str
     }
 
 
-def _name(row: Cells, columns: list[str]) -> tuple[str, ...]:
-    values = (row.get(column) for column in columns)
-    return tuple(
-        "" if is_blank(each) else as_text(int(each) if isinstance(each, float) and each.is_integer() else each).strip()
-        for each in values
-    )
-
-
 def _by_name(truth: Rows, columns: list[str]) -> dict[tuple[str, ...], Cells]:
     rows: dict[tuple[str, ...], Cells] = {}
     for row in truth.rows:
-        if not any(name := _name(row, columns)):
+        if not any(name := name_of(row, columns)):
             cells = printable(", ".join(as_text(value) for value in row.values() if not is_blank(value)))
             raise InvalidRequest("--truth", f"a row has nothing under {columns[0]!r}: {cells:.100}")
         if name in rows:
@@ -189,7 +172,7 @@ def _finder(output: Rows, columns: list[str]) -> Callable[[tuple[str, ...]], Cel
 
     exact, loose = defaultdict(list), defaultdict(list)
     for row in output.rows:
-        exact[name := _name(row, columns)].append(row)
+        exact[name := name_of(row, columns)].append(row)
         loose[loosely(name)].append(row)
 
     def find(name: tuple[str, ...]) -> Cells | None:

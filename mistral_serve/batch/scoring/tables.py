@@ -12,7 +12,14 @@ from mistral_serve.batch.cells import as_text, fold, is_blank
 from mistral_serve.batch.readers import READERS, open_input
 from mistral_serve.batch.readers.table import Row
 from mistral_serve.batch.values import structured
-from mistral_serve.batch.writers.columns import CORRECTED_CELLS, MAIN_SHEET, OWN_COLUMNS, Cells, sheet_title
+from mistral_serve.batch.writers.columns import (
+    CORRECTED_CELLS,
+    MAIN_SHEET,
+    OWN_COLUMNS,
+    WHOLE_LIST_SHEET,
+    Cells,
+    sheet_title,
+)
 from mistral_serve.batch.writers.csv import without_guard
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.settings import Settings
@@ -40,6 +47,36 @@ class Rows:
     @property
     def is_a_jobs(self) -> bool:
         return set(OWN_COLUMNS) <= set(self.columns)
+
+    @property
+    def given_columns(self) -> list[str]:
+        if self.is_a_jobs:
+            return self.columns[: self.columns.index("generated_text")]
+        return self.columns[: 1 + (self.columns[:2] == ["image", "page"])]
+
+    @property
+    def naming_column(self) -> str:
+        """The first, unless a person has put one of their own before it, such as for ticks."""
+        return next(filter(self.names_each, self.given_columns), self.columns[0])
+
+    def is_paged(self, column: str) -> bool:
+        return column == "image" and "page" in self.given_columns
+
+    def with_page(self, column: str) -> list[str]:
+        return [column, "page"] if self.is_paged(column) else [column]
+
+    def names_each(self, column: str) -> bool:
+        columns = self.with_page(column)
+        names = [name_of(row, columns) for row in self.rows]
+        return all(name[0] for name in names) and len(set(names)) == len(names)
+
+
+def name_of(row: Cells, columns: list[str]) -> tuple[str, ...]:
+    values = (row.get(column) for column in columns)
+    return tuple(
+        "" if is_blank(each) else as_text(int(each) if isinstance(each, float) and each.is_integer() else each).strip()
+        for each in values
+    )
 
 
 def read_rows(
@@ -88,10 +125,13 @@ def answer_in(row: Cells) -> Cells:
             yield prefix + key, each
             yield from flat(each, f"{prefix}{key}.")
 
-    text = notes_in(row).get("generated_text", {}).get("was", row.get("generated_text"))
-    found = dict(flat(structured(text), ""))
+    found = dict(flat(whole_answer_in(row), ""))
     renamed = ((name, re.sub(r" \(\d+\)$", "", name)) for name in row if name not in found)  # `Total (2)`
     return found | {name: found[key] for name, key in renamed if key in found}
+
+
+def whole_answer_in(row: Cells) -> Any:
+    return structured(notes_in(row).get("generated_text", {}).get("was", row.get("generated_text")))
 
 
 def notes_in(row: Cells) -> dict[str, dict[str, Any]]:
@@ -101,20 +141,20 @@ def notes_in(row: Cells) -> dict[str, dict[str, Any]]:
 
 def _take_lists_from_their_sheets(truth: Rows) -> None:
     """That is where a person corrects them, and only a rerun would bring that into the list's own cell."""
-    answers = [*map(answer_in, truth.rows)]
+    answers = [answer_in(row) | {"generated_text": whole_answer_in(row)} for row in truth.rows]
     for column in truth.columns:
         lists = [answer[column] for answer in answers if isinstance(answer.get(column), list)]
         keys = {key: None for items in lists for item in items if isinstance(item, dict) for key in item}
         if not keys or not (sheet := _sheet_of(column, keys, truth.path)):
             continue
-        given = truth.columns[: truth.columns.index("generated_text")]
-        naming = [name for name in given if name in sheet.columns and name not in keys]
+        shared = {*sheet.columns} - {*keys}
+        choices = [truth.with_page(name) for name in truth.given_columns if truth.names_each(name)]
+        if not (naming := next((each for each in choices if {*each} <= shared), None)):
+            continue  # then no edit is taken from that sheet by a rerun either
         items = defaultdict(list)
         for item in sheet.rows:
-            items[tuple(as_text(item[each]) for each in naming)].append(_as_item(item, keys))
-        names = [tuple(as_text(row.get(each)) for each in naming) for row in truth.rows]
-        if len(set(names)) < len(names):  # then no edit is taken from that sheet by a rerun either
-            continue
+            items[name_of(item, naming)].append(_as_item(item, keys))
+        names = [name_of(row, naming) for row in truth.rows]
         for name, row, answer in zip(names, truth.rows, answers, strict=True):
             is_edited = structured(row.get(column)) != answer.get(column) and column not in notes_in(row)
             if not is_edited and (column in row or items[name]):
@@ -122,8 +162,9 @@ def _take_lists_from_their_sheets(truth: Rows) -> None:
 
 
 def _sheet_of(column: str, keys: Iterable[str], path: Path) -> Rows | None:
+    title = WHOLE_LIST_SHEET if column == "generated_text" else column
     try:
-        return read_rows(path, "--truth", keys, sheet_title(column, [MAIN_SHEET]))
+        return read_rows(path, "--truth", keys, sheet_title(title, [MAIN_SHEET]))
     except InvalidRequest as error:
         if error.field == "--sheet":  # it was deleted
             return None

@@ -18,6 +18,7 @@ Cells = dict[str, Any]
 OWN_COLUMNS = ("generated_text", "finish_reason", "error")
 CORRECTED_CELLS = "corrected_cells"  # the column that says what a person changed, once there is any
 MAIN_SHEET, LONG_TEXT_SHEET = "results", "long text"
+WHOLE_LIST_SHEET = "items"  # for an answer that is a list
 
 DOUBTFUL = 0.9  # a cell whose confidence is below this is marked
 NOT_FOUND, CORRECTED = "not found in the document's text", "corrected"  # in place of a source
@@ -158,7 +159,7 @@ class AddedColumns:
         lists: dict[str, ItemList] = {}
         for field in [whole(self._schema), *self.fields.values()]:
             if item_fields := fields_of(item_of(field, self._schema), self._schema):
-                title = sheet_title(field.name or "items", [MAIN_SHEET, *lists])
+                title = sheet_title(field.name or WHOLE_LIST_SHEET, [MAIN_SHEET, *lists])
                 lists[title] = ItemList(field, item_fields, key_columns, self._checks)
         return lists
 
