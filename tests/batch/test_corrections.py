@@ -347,6 +347,37 @@ def test_formulas_comments_and_own_sheets_follow_the_cells_that_they_mean(book):
     refused(book, "'gross' in row 2 has a formula that refers to G3")
 
 
+def test_links_stay_with_their_cells(book):
+    targets = [
+        "https://bank.test/?id=1",
+        "file:///home/ann/a.pdf",
+        r"file:///C:\a.pdf",
+        r"scans\a.pdf",
+        "mailto:a@b.test",
+    ]
+    workbook = openpyxl.load_workbook(book.output)
+    sheet, own = workbook["results"], workbook.create_sheet("Links")
+    sheet["P1"], sheet["P3"] = "voucher", 17
+    sheet["A2"].hyperlink, sheet["P3"].hyperlink, workbook["lines"]["C2"].hyperlink = targets[:3]
+    for line, target in enumerate(targets, start=1):
+        own.cell(line, 1, "see").hyperlink = target
+    workbook.save(book.output)
+    book.put("00.png", bill(7))
+
+    for _ in range(2):
+        book.run()
+        (workbook := openpyxl.load_workbook(book.output)).save(book.output)
+
+    cells = (cell for sheet in workbook for row in sheet for cell in row if cell.hyperlink)
+    assert [(cell.coordinate, cell.value, cell.hyperlink.target.replace("File:", "file:")) for cell in cells] == [
+        ("A2", "0.png", targets[0]),
+        ("P4", 17, targets[1]),
+        ("C2", "Tea", targets[2]),
+        *((f"A{line}", "see", target) for line, target in enumerate(targets, start=1)),
+    ]
+    assert corrected(rows_of(book.output)) == {"0.png": ["lines"]}  # as with any edit of a list's sheet
+
+
 def table_job(folder, suffix, rows, answer, **options):
     write_jsonl(folder / "in.jsonl", rows)
     return run(Job(folder / "in.jsonl", folder / f"out.{suffix}", options=options), Settings(), Dictated(answer))

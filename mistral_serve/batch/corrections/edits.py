@@ -36,13 +36,14 @@ class Edits:
             number_format=cell.number_format,
             formula=formula,
             comment=cell.comment,
+            link=cell.link,
             document=document,
         )
 
     def in_row(self, title: str, line: int, versions: Versions) -> dict[str, Typed]:
         row, record = self.sheets[title].rows[line], versions[-1]
         note = row.get(CORRECTED_CELLS, Cell())
-        if not note.is_empty and (note.comment or note.formula or not isinstance(structured(note.value), dict)):
+        if not note.is_empty and (note.is_annotated or note.formula or not isinstance(structured(note.value), dict)):
             where = f"{CORRECTED_CELLS} in row {line}"
             raise unplaced(where, "is the job's to fill; move what you typed there to a column of your own")
         # A column of the job's that was deleted comes back, and with its corrections.
@@ -73,7 +74,7 @@ class Edits:
             if self._same_items(rows, shown) and all(map(_is_plain, [*items, *before.items])):
                 return before
         if len(places) == len(written) == len(items) and not any(
-            cell.changed or cell.comment for item in items for cell in item.values()
+            cell.changed or cell.is_annotated for item in items for cell in item.values()
         ):
             return None if _shows_corrections(row) else before
         return TypedList(items=items, document=(before or record.wrote.id).document)
@@ -81,7 +82,7 @@ class Edits:
     def _in_cell(self, name: str, cell: Cell, title: str, line: int, versions: Versions) -> Typed | None:
         record, row = versions[-1], self.sheets[title].rows[line]
         before = record.wrote.cells.get(name)
-        if not before and not (cell.formula or cell.comment) and self._is_the_jobs(name, cell, versions):
+        if not before and not (cell.formula or cell.is_annotated) and self._is_the_jobs(name, cell, versions):
             return None
         now = self.typed(cell, title, line, f"{name!r} in row {line}", record.wrote.id.document)
         if before and before.changed and self._is_still(before, name, now, cell):
@@ -92,7 +93,8 @@ class Edits:
             now = before  # nothing was undone: this is a copy from before the correction
         else:
             now = Typed(changed=False)
-        return now.model_copy(update={"comment": cell.comment}) if now.changed or cell.comment else None
+        now = now.model_copy(update={"comment": cell.comment, "link": cell.link})
+        return now if now.changed or now.is_annotated else None
 
     def _is_still(self, before: Typed, name: str, now: Typed, cell: Cell) -> bool:
         if before.formula or now.formula:
@@ -139,7 +141,7 @@ def _is_a_void_check(name: str, cell: Cell) -> bool:
 
 
 def _is_plain(item: dict[str, Typed]) -> bool:
-    return not any(cell.formula or cell.comment for cell in item.values())
+    return not any(cell.formula or cell.is_annotated for cell in item.values())
 
 
 def _has(record: Record, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""OUTPUT as a person saved it: each sheet's cells, with their formulas and comments."""
+"""OUTPUT as a person saved it: each sheet's cells, with their formulas, comments and links."""
 
 import csv
 import datetime
@@ -22,10 +22,15 @@ class Cell(NamedTuple):
     number_format: str | None = None
     formula: str | None = None
     comment: str | None = None
+    link: str | None = None
+
+    @property
+    def is_annotated(self) -> bool:
+        return bool(self.comment or self.link)
 
     @property
     def is_empty(self) -> bool:
-        return not (as_text(self.value).strip() or self.formula or self.comment)
+        return not (as_text(self.value).strip() or self.formula or self.is_annotated)
 
 
 Grid = dict[int, dict[int, Cell]]  # by the numbers of row and column, from 1, in order and without what is empty
@@ -143,4 +148,10 @@ def _sheet_cells(typed: Any, solved: Any) -> Iterator[tuple[int, int, Cell]]:
             value = to_excel(value)
         elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
             value = value.date()
-        yield line, place, Cell(value, cell.number_format, formula, cell.comment and cell.comment.text)
+        yield line, place, Cell(value, cell.number_format, formula, cell.comment and cell.comment.text, _link(cell))
+
+
+def _link(cell: Any) -> str | None:
+    """Not one within the workbook, whose rows move."""
+    link = cell.hyperlink
+    return "#".join(filter(None, [link.target, link.location])) if link and link.target else None

@@ -28,8 +28,13 @@ class Typed(BaseModel):
     number_format: str | None = None
     formula: list[str | Reference] | None = None  # then `value` is what it last gave
     comment: str | None = None
+    link: str | None = None  # to a file or a web page
     changed: bool = True  # or the value is the job's
     document: str = ""  # the row's, when this was typed
+
+    @property
+    def is_annotated(self) -> bool:
+        return bool(self.comment or self.link)
 
     @property
     def content(self) -> Any:

@@ -74,7 +74,7 @@ class Result:
         else:
             names = [self.lists[sheet].row_column, *self.naming_columns, *self.lists[sheet].columns]
             items = (item for row in rows if sheet in row.lists for item in row.lists[sheet].items)
-            typed = {name: None for item in items for name, cell in item.items() if cell.changed or cell.comment}
+            typed = {name: None for item in items for name, cell in item.items() if cell.changed or cell.is_annotated}
         headers = {name: Header(text=self.table.headers.get(name, name)) for name in [*names, *typed]}
         place = 0
         for name, header in (self.kept.headers.get(sheet, {}) if self.kept else {}).items():

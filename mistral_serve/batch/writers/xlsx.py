@@ -109,6 +109,8 @@ class _Book:
     def write(self, sheet: Any, row: int, place: int, value: Any, style: Any, typed: Typed | None = None) -> None:
         if typed and typed.comment:
             sheet.write_comment(row, place, typed.comment)
+        if typed and typed.link:
+            sheet.write_url(row, place, _as_link(typed.link), style, "")  # the value follows, with its own type
         if typed and typed.formula:  # the person's own. Nothing else runs
             from mistral_serve.batch.corrections.formulas import tied  # which needs openpyxl
 
@@ -198,6 +200,14 @@ class _Sheet:
         if value is not None:
             self._widths[place] = max(self._widths[place], len(str(value)))
         self._book.write(self._worksheet, self._row, place, value, style, typed)
+
+
+def _as_link(target: str) -> str:
+    """XlsxWriter makes a relative path of file:///home/a.pdf, unless the scheme is spelt otherwise."""
+    if re.match(r"file:///(\w:|\\)", target):  # those of Windows, it knows
+        return target
+    target = re.sub("^(file://|(?=/))", "File://", target)
+    return target if re.match(r"mailto:|[\w+.-]+://", target) else f"external:{target}"
 
 
 def _amount(text: str) -> Any:
