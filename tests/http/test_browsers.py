@@ -202,9 +202,9 @@ def test_the_docs_open_under_a_prefix_without_the_key_or_another_host_and_can_ma
     with serving(variant(miniature_llm, api_key="sesame")) as url, proxy_before(url) as proxy:
         page.goto(f"{proxy.url}/docs")
         page.get_by_role("button", name="Authorize", exact=True).click()
-        page.locator(".modal-ux input").fill("sesame")
-        page.get_by_role("button", name="Apply credentials").click()
-        page.locator(".modal-ux .btn-done").click()
+        page.locator("#auth-bearer-value").fill("sesame")
+        page.get_by_role("button", name="Apply credentials").first.click()
+        page.locator(".modal-ux .btn-done").first.click()
         page.locator('[data-path="/v1/models"]').click()
         page.get_by_role("button", name="Try it out").click()
         page.get_by_role("button", name="Execute").click()

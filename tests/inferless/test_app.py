@@ -182,7 +182,7 @@ def test_the_defaults_let_a_reasoning_model_think(reasoner_llm, mapped, fields, 
 
 BAD = [
     ({"top_p": 2}, "top_p: "),
-    ({"image_urls": "data:text/plain;base64,aGk="}, r"image_urls\[0\]: "),
+    ({"image_urls": "data:image/png;base64,aGk="}, r"image_urls\[0\]: "),
     ({"image_urls": str(ROOT / "examples" / "sign.png")}, r"image_urls\[0\]: .*http"),  # never a local file
     ({"image_urls": "data:application/pdf;base64,JVBERi0xLjcK"}, r"image_urls\[0\]: .*PDF"),
     ({"prompt": "word " * 9000}, "prompt: .*context"),

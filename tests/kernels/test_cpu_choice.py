@@ -13,7 +13,7 @@ from testbed.engines import all_logits, engine_for, generate, random_ids, relati
 NF4 = {"quantization": "nf4", "dtype": "auto"}
 FAULTS = {
     "no build": ("#include <math.h>", "#include <none.h>"),
-    "wrong": ("? 0 : 4", "? 4 : 0"),
+    "wrong": ("? 4 : 0", "? 0 : 4"),
     "norm": (" * widen(weight[i])", ""),
     "rope": ("keys + kv_width,", "keys,"),
     "swiglu": ("exponential(-gate)", "exponential(gate)"),

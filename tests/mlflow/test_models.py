@@ -8,6 +8,7 @@ from mlflow.exceptions import MlflowException
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from mistral_serve import LLM, Settings, log_mlflow_model
+from mistral_serve.generation import Generation
 from testbed import pictures, scripted
 from tests.mlflow.support import GREEDY, ask, invoke, loaded, plain_conversation, recipe_conversation
 
@@ -70,8 +71,10 @@ def test_a_rows_column_wins_over_params_and_a_gap_does_not(table_model, miniatur
 @pytest.fixture
 def generations(monkeypatch):
     """Each one that is started during the test."""
-    started, start = [], LLM._start
-    monkeypatch.setattr(LLM, "_start", lambda *arguments: started.append(start(*arguments)) or started[-1])
+    started = []
+    monkeypatch.setattr(
+        "mistral_serve.llm.Generation", lambda *arguments: started.append(Generation(*arguments)) or started[-1]
+    )
     return started
 
 
