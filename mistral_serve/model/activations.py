@@ -7,7 +7,6 @@ from torch import Tensor
 from mistral_serve.kernels import plain
 from mistral_serve.model.rope import Rope
 from mistral_serve.model.weights import Weights
-from mistral_serve.quant.base import pieces
 
 NORMS = {"qkv": "input_layernorm", "gate_up": "post_attention_layernorm"}  # the other matrices add to the stream
 
@@ -47,4 +46,5 @@ class Activations:
 
 def product(inputs: Tensor, parts: list[Tensor]) -> Tensor:
     """With the rows of all parts, of which only a piece at a time is in the inputs' type."""
-    return torch.cat([F.linear(inputs, rows.to(inputs.dtype)) for part in parts for rows in pieces(part)], dim=1)
+    at_once = 256 if inputs.device.type == "cpu" else 8192
+    return torch.cat([F.linear(inputs, rows.to(inputs.dtype)) for part in parts for rows in part.split(at_once)], dim=1)

@@ -13,7 +13,7 @@ from mistral_serve.quant import Matrix, Quantizer
 from mistral_serve.schemas.tokens import Prompt
 
 START_TOKEN = 1  # in every family that we serve
-DRAWN_PROMPTS, DRAWN_TOKENS = 4, 64
+DRAWN_PROMPTS, DRAWN_TOKENS = 4, 32
 
 
 def held_projections(weights: Weights, samples: Sequence[Prompt] = ()) -> Iterator[list[Matrix]]:

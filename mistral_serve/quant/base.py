@@ -12,8 +12,6 @@ from torch import Tensor
 
 Tensors = Mapping[str, Tensor]  # a checkpoint's, by their keys
 
-VALUES_AT_ONCE = 1 << 19  # a CPU's cache holds so many, with what is made of them. A GPU gets 128 times as many.
-
 
 class Matrix(ABC):
     """A weight as its format holds it: a dataclass of tensors, which may still be views of a mapped file."""
@@ -130,9 +128,3 @@ class Quantizer(WeightFormat):
     @abstractmethod
     def quantization_config(self, vision_modules: tuple[str, ...], dtype: torch.dtype) -> Any:
         """transformers' own object for it, which leaves those modules and the head unquantized."""
-
-
-def pieces(matrix: Tensor) -> tuple[Tensor, ...]:
-    """Its rows, a multiple of 64 at a time."""
-    values = VALUES_AT_ONCE if matrix.device.type == "cpu" else 128 * VALUES_AT_ONCE
-    return matrix.split(64 * max(values // (64 * matrix.shape[1]), 1))

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mistral_serve.quant.base import Dense, Matrix, Quantizer, Tensors, pieces
+from mistral_serve.quant.base import Dense, Matrix, Quantizer, Tensors
 from mistral_serve.quant.feedback import with_feedback
 from mistral_serve.quant.search import Grid
 
@@ -32,6 +32,7 @@ VALUES = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+_VALUES_AT_ONCE = 1 << 18  # a CPU's cache holds so many, with what is made of them. A GPU gets 256 times as many.
 _STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")  # after a key: its description, in JSON
 
 # When it is imported, bitsandbytes advises installing the package `kernels`, for a matmul that ours replaces.
@@ -102,7 +103,7 @@ class Nf4(Quantizer):
         return isinstance(matrix, Matrix4bit) and (matrix.quant_type, matrix.blocksize) == ("nf4", BLOCK)
 
     def quantize(self, values: Tensor, importance: Tensor) -> Matrix4bit:
-        grid, rows = Grid(VALUES, values.device), pieces(values)
+        grid, rows = Grid(VALUES, values.device), _pieces(values)
         spread = _blocks(importance.repeat(len(rows[0]), 1))
 
         def rounded(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,7 +127,7 @@ class Nf4(Quantizer):
             return Dense(after)
         grid, rows, generator = (
             Grid(VALUES, after.device),
-            pieces(after),
+            _pieces(after),
             torch.Generator(after.device).manual_seed(seed),
         )
 
@@ -156,6 +157,13 @@ class Nf4(Quantizer):
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=[*(f"model.{name}" for name in vision_modules), "lm_head"],
         )
+
+
+def _pieces(values: Tensor) -> tuple[Tensor, ...]:
+    """Whole rows that are whole blocks."""
+    width, wanted = values.shape[1], _VALUES_AT_ONCE * (1 if values.device.type == "cpu" else 256)
+    fewest = BLOCK // math.gcd(BLOCK, width)
+    return values.split(fewest * max(wanted // (fewest * width), 1))
 
 
 def _blocks(rows: Tensor) -> Tensor:

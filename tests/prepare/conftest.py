@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from mistral_serve.checkpoint.prepared import shards
-from mistral_serve.quant import base
+from mistral_serve.quant import nf4
 from testbed.models import CHATML_TEMPLATE
 
 TEXT = {
@@ -53,4 +53,4 @@ def source(sources, tmp_path):
 def _small_pieces(monkeypatch):
     """So that small models too have several shards, and matrices of several pieces."""
     monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 20)
-    monkeypatch.setattr(base, "VALUES_AT_ONCE", 5 * 512)
+    monkeypatch.setattr(nf4, "_VALUES_AT_ONCE", 5 * 512)

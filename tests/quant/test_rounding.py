@@ -4,7 +4,7 @@ import bitsandbytes.functional as bnb
 import pytest
 import torch
 
-from mistral_serve.quant import base, nf4
+from mistral_serve.quant import nf4
 from mistral_serve.quant.search import Grid
 
 GRID = Grid(nf4.VALUES, torch.device("cpu"))
@@ -13,7 +13,7 @@ GRID = Grid(nf4.VALUES, torch.device("cpu"))
 @pytest.fixture(autouse=True)
 def _seeded_and_in_pieces(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(base, "VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(nf4, "_VALUES_AT_ONCE", 5000)
 
 
 def by_bitsandbytes(values):
