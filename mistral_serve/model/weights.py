@@ -34,7 +34,8 @@ class Weights:
         """Each layer's matrices in turn, as they are stored: the layer, the role, and the parts to be stacked."""
         with ThreadPoolExecutor(1, "read-ahead") as reader:
             for layer in range(self.config.layers):
-                reader.submit(self._matrices.fetch, f"layers.{layer + 1}.")
+                if self.device.type != "cpu":  # a CPU is so slow that a host may drop the pages before their turn
+                    reader.submit(self._matrices.fetch, f"layers.{layer + 1}.")
                 for role, names in PROJECTIONS.items():
                     parts = [self._read(f"layers.{layer}.{name}.weight") for name in names]
                     shape = (sum(part.shape[0] for part in parts), *{size for part in parts for size in part.shape[1:]})

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import bitsandbytes as bnb
@@ -113,6 +114,19 @@ def test_reading_ahead_finds_the_prepared_files_that_will_be_loaded(folder, tmp_
     copy = prepared_folder(find_checkpoint(settings, weights=False), settings)
     assert likely_prepared_files(settings) == sorted(copy.glob("model*")) != []
     assert likely_prepared_files(Settings(model=str(copy))) == sorted(copy.glob("model*"))
+
+
+def test_a_gpu_finds_each_later_layer_fetched_and_nothing_else(folder):
+    matrices, fetched = read_matrices(Checkpoint("model", None, folder), Settings()), set()
+
+    class Watched(StoredTensors):
+        def __getitem__(self, key):
+            if threading.current_thread() is not threading.main_thread():
+                fetched.add(key)
+            return super().__getitem__(key)
+
+    list(Weights(type(matrices)(matrices.config, Watched(folder)), torch.device("meta"), None, "none").projections())
+    assert fetched == {key for key in matrices.keys if key.startswith("language_model.model.layers.1.")} != set()
 
 
 def test_only_the_loader_reads_original_weights(folder):
