@@ -1,7 +1,7 @@
 # `make test-runtime`: the app on the container's exact pins, and the real Inferless CLI against a stand-in.
 RUNTIME_FILE := inferless-runtime-config.yaml
 PINS := $(shell sed -n 's/^ *- *\([^ ]*==[^ ]*\).*/\1/p' $(RUNTIME_FILE))
-TEST_RUNNER := pytest pytest-xdist hypothesis
+TEST_RUNNER := pytest pytest-xdist hypothesis xlsxwriter
 # The CLI breaks on a newer click, and huggingface_hub needs one, so the two cannot share an environment.
 CLI_PINS := inferless-cli==2.0.22 inferless==0.2.15 click==8.1.8
 
@@ -10,7 +10,8 @@ CLI := $(ENVS)/cli/pins-$(shell echo $(CLI_PINS) | cksum | cut -d' ' -f1)
 
 RUNTIME_TESTS := tests/inferless --ignore tests/inferless/test_deploy.py \
 	tests/engine/test_parity.py tests/kernels/test_triton.py tests/kernels/test_cpu_*.py tests/chat/test_prompts.py \
-	tests/documents/test_heic.py
+	tests/documents/test_heic.py tests/documents/test_kinds.py tests/quant \
+	tests/checkpoint/test_int4.py::test_the_tokens_are_those_of_the_values_that_its_library_unpacks
 
 # The first of these that runs and is 3.10. A pyenv shim is on PATH even where it would refuse to run.
 PYTHON310 ?= $(shell \
