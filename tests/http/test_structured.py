@@ -111,7 +111,7 @@ def test_a_whole_round_trip_on_the_demo_model(demo_client):
     messages, tools = user("What is the weather in Oslo?"), [TOOLS[1]]
     asked = demo_client.chat.completions.parse(messages=messages, **ONE_CALL | {"tools": tools}, **OPTIONS)
     [call] = asked.choices[0].message.tool_calls
-    weather = {"Oslo": "Heavy snow.", "Lima": "Sunny."}[call.function.parsed_arguments.city]
+    weather = {"Oslo": "The weather in Oslo is heavy snow.", "Lima": "Sunny."}[call.function.parsed_arguments.city]
 
     messages += [asked.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": weather}]
     options = OPTIONS | {"max_tokens": 20, "tool_choice": "none"}
