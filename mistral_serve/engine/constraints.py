@@ -1,7 +1,10 @@
 """Constrained decoding: llguidance says, before each token, which ones keep the reply inside its grammar."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +42,24 @@ class Constraint:
         self.matcher.consume_token(token_id)
         self.recover()
 
+    @contextmanager
+    def trying(self, token_ids: list[int]) -> Iterator[None]:
+        """Advance by tokens that fit, and go back afterwards."""
+        text, length = self.text, len(self.reply)
+        try:
+            for token_id in token_ids:
+                self.advance(token_id)
+            yield
+        finally:
+            self.matcher.rollback(len(self.reply) - length)
+            del self.reply[length:]
+            self.text = text
+
+    def fitting(self, token_ids: list[int]) -> list[int]:
+        """As many of the first as the reply could go on with, short of its end."""
+        token_ids = list(takewhile(lambda token_id: token_id not in self.shared.vocabulary.stop_ids, token_ids))
+        return token_ids[: self.matcher.validate_tokens(token_ids)]
+
     def recover(self) -> bool:
         """If the grammar has failed, go on in its fallback and return true, or else raise.
 
@@ -65,8 +86,9 @@ class Constraint:
 
 
 class Masks(NamedTuple):
-    forbidden: np.ndarray  # bool [constraints, vocabulary]: true for each token that may not come next
+    bits: np.ndarray  # uint8 [constraints, size / 8]: set for each token that may not come next, lowest bit first
     merges: list[Merges]
+    size: int
 
 
 def next_masks(constraints: list[Constraint], size: int) -> Masks:
@@ -82,7 +104,7 @@ def next_masks(constraints: list[Constraint], size: int) -> Masks:
     for constraint, row in zip(constraints, forbidden, strict=True):
         tables.numbers.forbid(row, constraint.text)
         merges.append(tables.boundaries.mend(row, constraint.matcher, constraint.text))
-    return Masks(forbidden, merges)
+    return Masks(np.packbits(forbidden, axis=1, bitorder="little"), merges, size)
 
 
 class _Tables(NamedTuple):

@@ -1,22 +1,29 @@
 """What the penalties need to know of a sequence's tokens."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 
 
-class History:
-    """The distinct tokens of a sequence, each with how often the reply has used it."""
+class History(NamedTuple):
+    """The distinct tokens among a sequence's first `length`, each with how often the reply has used it."""
 
-    def __init__(self, prompt: list[int]) -> None:
-        self.token_ids = np.unique(np.array(prompt, dtype=np.int64))
-        self.counts = np.zeros(len(self.token_ids), dtype=np.float32)
-        self.length = len(prompt)
+    token_ids: np.ndarray
+    counts: np.ndarray
+    length: int
 
-    def catch_up(self, token_ids: list[int]) -> "History":
-        for token_id in token_ids[self.length :]:
-            index = int(np.searchsorted(self.token_ids, token_id))
-            if index == len(self.token_ids) or self.token_ids[index] != token_id:
-                self.token_ids = np.insert(self.token_ids, index, token_id)
-                self.counts = np.insert(self.counts, index, 0)
-            self.counts[index] += 1
-        self.length = len(token_ids)
-        return self
+    @classmethod
+    def of_prompt(cls, prompt: list[int]) -> "History":
+        token_ids = np.unique(np.array(prompt, dtype=np.int64))
+        return cls(token_ids, np.zeros(len(token_ids), dtype=np.float32), len(prompt))
+
+    def after(self, replied: Iterable[int]) -> "History":
+        token_ids, counts, length = self.token_ids, self.counts.copy(), self.length
+        for token_id in replied:
+            index = int(np.searchsorted(token_ids, token_id))
+            if index == len(token_ids) or token_ids[index] != token_id:
+                token_ids, counts = np.insert(token_ids, index, token_id), np.insert(counts, index, 0)
+            counts[index] += 1
+            length += 1
+        return History(token_ids, counts, length)

@@ -1,30 +1,55 @@
 """The log-probabilities that a request asks for: of its reply's tokens, among the allowed ones, or of its prompt."""
 
+from collections import defaultdict
+
 from torch import Tensor
 
-from mistral_serve.engine.sequence import Sequence, Token
+from mistral_serve.engine.sequence import Sampling, Sequence, Token
 from mistral_serve.runtime.hardware import upload
 
 ALLOWED_REPORTED = 32
 ROWS_AT_ONCE = 64  # of a prompt: 32 MiB in float32 at the real vocabulary
 
 
-def report(token_ids: list[int], logits: Tensor, among_allowed: Tensor, sequences: list[Sequence]) -> list[Token]:
-    """The tokens that were drawn. `among_allowed` are the logits as their grammars left them."""
-    tokens = [Token(token_id) for token_id in token_ids]
-    counts = {row: s.sampling.top_logprobs for row, s in enumerate(sequences) if s.sampling.top_logprobs is not None}
-    if counts:
-        wanted = logits.index_select(0, upload(list(counts), logits.device))
-        scored = _scored(wanted, [token_ids[row] for row in counts], max(counts.values()))
-        for (row, count), token in zip(counts.items(), scored, strict=True):
-            tokens[row] = Token(token.id, token.logprob, token.top[:count])
+class Scores:
+    """Of one token for each row. Making them only queues work on the device, and `read` waits for it."""
 
-    rows = [row for row, sequence in enumerate(sequences) if sequence.sampling.reports_allowed]
-    if rows:
-        allowed = among_allowed.index_select(0, upload(rows, logits.device))
-        for row, token in zip(rows, _scored(allowed, [token_ids[row] for row in rows], ALLOWED_REPORTED), strict=True):
-            tokens[row].allowed = token
-    return tokens
+    def __init__(self, logits: Tensor, token_ids: Tensor, top: int) -> None:
+        logprobs = logits.float().log_softmax(dim=1)
+        self._parts = token_ids, logprobs.gather(1, token_ids[:, None])[:, 0]
+        self._best = logprobs.topk(min(top, logprobs.shape[1]), dim=1)
+
+    def read(self) -> list[Token]:
+        best = zip(self._best.indices.tolist(), self._best.values.tolist(), strict=True)
+        tops = [tuple(zip(*row, strict=True)) for row in best]
+        return [Token(*fields) for fields in zip(*(part.tolist() for part in self._parts), tops, strict=True)]
+
+
+class Report:
+    """What each row's request wants to know of its chosen token. `among_allowed` are the logits under the grammars."""
+
+    def __init__(self, chosen: Tensor, logits: Tensor, among_allowed: Tensor, samplings: list[Sampling]) -> None:
+        def scores(of: Tensor, rows: list[int], top: int) -> tuple[list[int], Scores]:
+            index = upload(rows, of.device)
+            return rows, Scores(of.index_select(0, index), chosen.index_select(0, index), top)
+
+        by_count = defaultdict(list)  # apart, since the order in which `topk` gives equals depends on their count
+        for row, sampling in enumerate(samplings):
+            if sampling.top_logprobs is not None:
+                by_count[sampling.top_logprobs].append(row)
+        self._own = [scores(logits, rows, count) for count, rows in by_count.items()]
+        rows = [row for row, sampling in enumerate(samplings) if sampling.reports_allowed]
+        self._allowed = [scores(among_allowed, rows, ALLOWED_REPORTED)] if rows else []
+
+    def tokens(self, token_ids: list[int]) -> list[Token]:
+        tokens = list(map(Token, token_ids))
+        for rows, scores in self._own:
+            for row, token in zip(rows, scores.read(), strict=True):
+                tokens[row] = token
+        for rows, scores in self._allowed:
+            for row, token in zip(rows, scores.read(), strict=True):
+                tokens[row].allowed = token
+        return tokens
 
 
 def score_prompt(logits: Tensor, sequence: Sequence, start: int) -> None:
@@ -32,14 +57,6 @@ def score_prompt(logits: Tensor, sequence: Sequence, start: int) -> None:
     following = sequence.token_ids[start + 1 : start + 1 + len(logits)]
     del sequence.shared.scores[start:]
     for first in range(0, len(following), ROWS_AT_ONCE):
-        token_ids = following[first : first + ROWS_AT_ONCE]
+        token_ids = upload(following[first : first + ROWS_AT_ONCE], logits.device)
         rows = logits[first : first + len(token_ids)]
-        sequence.shared.scores += _scored(rows, token_ids, sequence.sampling.top_logprobs or 0)
-
-
-def _scored(logits: Tensor, token_ids: list[int], top: int) -> list[Token]:
-    logprobs = logits.float().log_softmax(dim=1)
-    own = logprobs.gather(1, upload(token_ids, logits.device)[:, None])[:, 0].tolist()
-    best = logprobs.topk(min(top, logprobs.shape[1]), dim=1)
-    tops = [tuple(zip(*row, strict=True)) for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
-    return [Token(*fields) for fields in zip(token_ids, own, tops, strict=True)]
+        sequence.shared.scores += Scores(rows, token_ids, sequence.sampling.top_logprobs or 0).read()

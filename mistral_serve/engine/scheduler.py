@@ -2,26 +2,25 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from mistral_serve.engine import fairness
 from mistral_serve.engine.blocks import BlockPool, block_key
-from mistral_serve.engine.lookup import look_up
+from mistral_serve.engine.guessing import Guessing
 from mistral_serve.engine.sequence import Sequence, Token
 from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 
 PICTURES_AHEAD = 3  # that hold pixels or embeddings at once, at up to 30 MB each
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """A sequence's part in one forward pass: `length` tokens from `start`, and then any guessed ones."""
 
     sequence: Sequence
     start: int
     length: int
-    guesses: list[int] = field(default_factory=list)
+    guesses: list[int]
 
     @property
     def token_ids(self) -> list[int]:
@@ -38,14 +37,9 @@ class Chunk:
         return self.length if self.sequence.scoring else self.draws
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     chunks: list[Chunk]
     picturing: list[Sequence]  # those whose next picture may be worked on, in the order of their turns
-
-    @property
-    def has_only_answers(self) -> bool:
-        return bool(self.chunks) and self.chunks[-1].sequence.decoding and not self.picturing  # prompts come last
 
 
 @dataclass
@@ -54,7 +48,7 @@ class Scheduler:
     max_batch_size: int
     tokens_per_step: int
     prefix_cache: bool
-    shortest_match: int | None  # from which prompt lookup guesses; None turns it off
+    guessing: Guessing
 
     def __post_init__(self) -> None:
         self.waiting: deque[Sequence] = deque()
@@ -65,30 +59,32 @@ class Scheduler:
     def plan(self) -> Plan:
         """One token for each answer under way, up to `tokens_per_step` tokens of prompts, and a few pictures."""
         self._grow_or_preempt()
-        self._admit()
-        # Longest first, which lets rows of like length attend together.
-        decoding = sorted((s for s in self.running if s.decoding), key=lambda s: -s.computed)
-        chunks = [Chunk(sequence, sequence.computed, 1, self._guesses(sequence)) for sequence in decoding]
+        if self.waiting:
+            self._admit()
+        answers = [sequence for sequence in self.running if sequence.decoding]
+        guesses = {s: ids for s, ids in self.guessing.guesses(answers).items() if self._reserve(s, len(ids))}
+        # Single rows first, and the longest of them first, which lets rows of like length attend together.
+        answers.sort(key=lambda sequence: (sequence in guesses, -sequence.computed))
+        chunks = [Chunk(sequence, sequence.computed, 1, guesses.get(sequence, [])) for sequence in answers]
+        if len(answers) == len(self.running):
+            self._picture_line.clear()
+            return Plan(chunks, [])
         prompts = fairness.share_prompt_tokens(self.running, self.tokens_per_step)
-        chunks += [Chunk(sequence, sequence.computed, length) for sequence, length in prompts.items()]
+        chunks += [Chunk(sequence, sequence.computed, length, []) for sequence, length in prompts.items()]
         return Plan(chunks, self._next_pictures())
 
-    def update(self, chunk: Chunk, tokens: Iterator[Token]) -> bool:
-        """Record that a chunk has run. True if its sequence has ended.
-
-        `tokens` draws from the chunk's rows of logits in turn. It is asked only when the token before has been added,
-        since penalties and grammars depend on that.
-        """
+    def update(self, chunk: Chunk, tokens: list[Token]) -> bool:
+        """Record that a chunk has run, and the token of each of its draws. True if its sequence has ended."""
         sequence = chunk.sequence
         self._advance(sequence, chunk.length)
         if sequence.pending:
             return False
-        ended = sequence.append(next(tokens))
-        for guess in chunk.guesses:
+        ended = sequence.append(tokens[0])
+        for guess, token in zip(chunk.guesses, tokens[1:], strict=True):
             if ended or guess != sequence.token_ids[-1]:
                 break
-            self._advance(sequence, 1)  # a right guess is in the cache already, and its row holds the next logits
-            ended = sequence.append(next(tokens))
+            self._advance(sequence, 1)  # a right guess is in the cache already
+            ended = sequence.append(token)
         return ended
 
     def remove(self, sequence: Sequence) -> None:
@@ -121,7 +117,7 @@ class Scheduler:
     def _grow_or_preempt(self) -> None:
         """Find room for each sequence's newest token. If there is none, one of them gives way."""
         for sequence in list(self.running):
-            while sequence.blocks and not self._reserve(sequence, len(sequence.token_ids)):
+            while sequence.blocks and not self._reserve(sequence):
                 self._preempt(fairness.first_to_give_way(self.running))
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -130,11 +126,12 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
-        missing = blocks_for(tokens) - len(sequence.blocks)
+    def _reserve(self, sequence: Sequence, guesses: int = 0) -> bool:
+        missing = blocks_for(len(sequence.token_ids) + guesses) - len(sequence.blocks)
         if missing > self.pool.free:
             return False
-        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+        for _ in range(missing):
+            sequence.blocks.append(self.pool.allocate())
         return True
 
     def _admit(self) -> None:
@@ -149,11 +146,11 @@ class Scheduler:
                     continue
             if self._is_being_computed(sequence, len(cached)):
                 continue
-            if not self._make_room(sequence, cached):
+            if not (self._make_room(sequence, cached) and self._make_room(sequence, self._confirmed(sequence))):
                 return  # nobody overtakes it, or a long prompt could wait forever
-            sequence.blocks = [self.pool.share(block) for block in cached]
-            sequence.computed = len(cached) * BLOCK_SIZE
-            self._reserve(sequence, len(sequence.token_ids))
+            sequence.blocks, sequence.found = [self.pool.share(block) for block in sequence.found], []
+            sequence.computed = len(sequence.blocks) * BLOCK_SIZE
+            self._reserve(sequence)
             if sequence.admitted_at is None:
                 sequence.admitted_at, sequence.reused = time.monotonic(), sequence.computed
             self.waiting.remove(sequence)
@@ -190,13 +187,21 @@ class Scheduler:
         return (len(sequence.token_ids) - 1) // BLOCK_SIZE
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
-        for index in range(self._reusable(sequence)):
+        """Only the end of what was found before is looked up again, since a prefix grows and shrinks there."""
+        blocks = sequence.found
+        while blocks and self.pool.find(block_key(sequence, len(blocks) - 1)) != blocks[-1]:
+            blocks.pop()
+        for index in range(len(blocks), self._reusable(sequence)):
             block = self.pool.find(block_key(sequence, index))
             if block is None:
                 break
             blocks.append(block)
         return blocks
+
+    def _confirmed(self, sequence: Sequence) -> list[int]:
+        """Before they are used. Where two sequences computed a prefix at once, its head can go before its tail."""
+        sequence.found = []
+        return self._cached_blocks(sequence)
 
     def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
         """Whether a running prompt is about to fill this block, so that waiting for it beats computing it twice."""
@@ -205,10 +210,3 @@ class Scheduler:
             and block_key(other, index) == block_key(sequence, index)
             for other in self.running
         )
-
-    def _guesses(self, sequence: Sequence) -> list[int]:
-        """For a lone greedy stream. Its step is bound by reading the weights, so extra rows cost little."""
-        if not (self.shortest_match and sequence.sampling.greedy and len(self.running) == 1):
-            return []
-        guesses = look_up(sequence, self.shortest_match)[: sequence.max_tokens - sequence.generated - 1]
-        return guesses if self._reserve(sequence, len(sequence.token_ids) + len(guesses)) else []

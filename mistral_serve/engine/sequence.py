@@ -96,7 +96,7 @@ class Sequence:
     team: object = None  # and so do callers with the same one
     shared: PromptWork = field(default_factory=PromptWork)
     on_token: Callable[[Token], bool] = lambda token: False  # true ends the sequence
-    wake_reader: Callable[[], None] = lambda: None  # called after `on_token`, once that holds up no work
+    wake_reader: Callable[[], None] = lambda: None  # called after a step's tokens, unless they were the last
     on_finish: Callable[[Exception | None], None] = lambda error: None  # called exactly once
     cancelled: bool = False  # the one field that other threads write
 
@@ -107,6 +107,9 @@ class Sequence:
         self.reused = 0  # prompt tokens that the prefix cache gave
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []  # of the blocks after those in `shared`
+        self.found: list[int] = []  # while it waits, the blocks that the prefix cache had for it when last asked
+        self.undelivered: list[Token] = []
+        self.finished = False
         self.encoded: dict[PromptImage, Any] = {}  # the embeddings of a picture, until prefill has passed it
         self.history: History | None = None
         self.spelling = ""  # one character for each token, so that prompt lookup can use str.rfind
@@ -144,7 +147,7 @@ class Sequence:
         return max(picture.positions[0] - self.computed, 0) if picture else self.pending
 
     def append(self, token: Token) -> bool:
-        """Add a token to the reply, and pass it on. True if the reply ends with it."""
+        """Add a token to the reply. True if the reply ends with it."""
         self.token_ids.append(token.id)
         if token.id in self.stop_ids:
             token.finish_reason = "stop"
@@ -152,10 +155,20 @@ class Sequence:
             token.finish_reason = "length"
         elif self.constraint:
             self.constraint.advance(token.id)
-        stopped_by_reader = self.on_token(token)
-        return stopped_by_reader or token.finish_reason is not None
+        self.undelivered.append(token)
+        return token.finish_reason is not None
+
+    def deliver(self) -> bool:
+        """Pass on the new tokens. True if the reply ends with one of them, and any after that one are dropped."""
+        tokens, self.undelivered = self.undelivered, []
+        for count, token in enumerate(tokens, start=1):
+            if self.on_token(token) or token.finish_reason:
+                del self.token_ids[len(self.token_ids) - len(tokens) + count :]
+                return True
+        return False
 
     def finish(self, error: Exception | None = None) -> None:
+        self.finished = True
         self.on_finish(error)
         # The handle refers to the sequence. With no way back, both go as soon as the caller lets go.
         del self.on_token, self.wake_reader, self.on_finish

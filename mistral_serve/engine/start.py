@@ -8,12 +8,13 @@ import torch
 
 from mistral_serve.checkpoint.budget import Budget, GiB, too_little_memory
 from mistral_serve.engine.blocks import BlockPool
-from mistral_serve.engine.lookup import MAX_GUESSES
+from mistral_serve.engine.guessing import LONGEST_MATCH, Guessing
 from mistral_serve.engine.pictures import Pictures
 from mistral_serve.engine.scheduler import Scheduler
 from mistral_serve.engine.step import Engine
 from mistral_serve.engine.thread import EngineThread
 from mistral_serve.errors import SetupError
+from mistral_serve.kernels import Kernels
 from mistral_serve.kernels.cpu.choice import cpu_kernels
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.model.batch import Span
@@ -32,6 +33,8 @@ from mistral_serve.settings import Settings
 log = logging.getLogger(__name__)
 
 REMEMBERED_IMAGE_TOKENS = 16384  # five full-size pictures, or 160 MiB at the real shapes
+CHEAP_CPU_ROWS = 12
+CHEAP_GPU_ROWS = 32  # by arithmetic, an A100 multiplies so many in less time than it reads the weights
 
 
 def start_engine(matrices: Matrices, settings: Settings) -> EngineThread:
@@ -59,16 +62,24 @@ def build_engine(matrices: Matrices, settings: Settings) -> Engine:
         pictures = Pictures(Tower(weights), ThreadPoolExecutor(1, "pictures"), remembered)
 
     blocks = blocks_for(budget.tokens_in(hardware.free_memory(device)))
-    # A match of two tokens is often wrong, so its guess pays only where an extra row costs next to nothing.
-    shortest_match = 2 if kernels.extra_rows_are_cheap else 3
     scheduler = Scheduler(
         BlockPool(blocks),
         max_batch_size=settings.max_batch_size,
         tokens_per_step=settings.tokens_per_step or (4096 if device.type == "cuda" else 128),
         prefix_cache=settings.prefix_cache,
-        shortest_match=shortest_match if settings.prompt_lookup else None,
+        guessing=_guessing(settings, kernels, device),
     )
     return Engine(scheduler, Runner(decoder, decoder.new_cache(blocks + 1)), pictures)  # one is the padding block
+
+
+def _guessing(settings: Settings, kernels: Kernels, device: torch.device) -> Guessing:
+    """A step's first rows cost little, since it waits for the weights to be read. A CPU has few such rows."""
+    if kernels.extra_rows_are_cheap:
+        copied_rows, shortest_match = CHEAP_GPU_ROWS, 2  # a match of two tokens is often wrong
+    else:
+        copied_rows, shortest_match = CHEAP_CPU_ROWS if device.type == "cpu" else LONGEST_MATCH, 3
+    dictated_rows = max(settings.max_batch_size, CHEAP_GPU_ROWS)
+    return Guessing(dictated_rows, copied_rows if settings.prompt_lookup else 0, shortest_match)
 
 
 @torch.no_grad()
@@ -76,7 +87,7 @@ def warm_up(settings: Settings, engine: Engine) -> None:
     runner, device = engine.runner, engine.runner.decoder.device
     hardware.adopt(device)
     if device.type == "cuda" and settings.cuda_graphs:
-        rows = max(settings.max_batch_size, 1 + MAX_GUESSES)
+        rows = engine.scheduler.guessing.dictated_rows
         runner.graphs = capture_graphs(runner.decoder, runner.cache, hardware.cuda_capture(device), rows)
     _prove(runner)
     hardware.release_memory(device)

@@ -2,15 +2,16 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mistral_serve.engine.logprobs import score_prompt
 from mistral_serve.engine.pictures import Pictures, PictureWork
-from mistral_serve.engine.sampling import NotFinite, sample
+from mistral_serve.engine.sampling import Draw, NotFinite, Sample
 from mistral_serve.engine.scheduler import Chunk, Plan, Scheduler
 from mistral_serve.engine.sequence import Sequence, Token
 from mistral_serve.errors import EngineError, InvalidRequest
@@ -21,10 +22,12 @@ from mistral_serve.runtime import hardware
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Outcome:
+Result = list[Token] | Exception  # of a chunk: the token of each of its draws
+
+
+class Outcome(NamedTuple):
     picture: PictureWork | None
-    tokens: list[Iterator[Token] | Exception]  # for each of the plan's chunks; see `Scheduler.update` for why lazy
+    results: list[Result]  # for each of the plan's chunks
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     pictures: Pictures | None  # if the model can see
-    _wakers: list[Callable[[], None]] = field(default_factory=list)  # of the readers who have tokens to read
+    _to_deliver: list[Sequence] = field(default_factory=list)
 
     @torch.no_grad()
     def step(self) -> bool:
@@ -41,11 +44,16 @@ class Engine:
         plan = self.scheduler.plan()
         outcome = self._run(plan)
         self._update(plan, outcome)
-        return bool(outcome.picture or outcome.tokens)
+        return bool(outcome.picture or outcome.results)
 
     def finish(self, sequence: Sequence, error: Exception | None = None) -> None:
+        """Its reader first gets what was drawn. If the reply ends within that, the error came too late to matter."""
         if isinstance(error, NotFinite):  # a NaN that stayed in the cache would spoil the block's next holder
             self.runner.clear(self.scheduler.pool.withdraw(sequence.blocks))
+        try:
+            error = None if sequence.deliver() else error
+        except Exception as fault:
+            error = self._explain(fault)
         self.scheduler.remove(sequence)
         sequence.finish(error)
 
@@ -55,58 +63,70 @@ class Engine:
                 self.finish(sequence)
 
     def _run(self, plan: Plan) -> Outcome:
-        # A woken reader takes the GIL. So where a step is launched in a moment, readers wait until it is under way.
-        if not (self.runner.queues_work and plan.has_only_answers):
-            self._wake_readers()
-        images = [sequence.next_picture for sequence in plan.picturing if sequence.next_picture]
-        picture = self.pictures.work_on(images) if self.pictures else None
+        picture = None
+        if self.pictures:
+            picture = self.pictures.work_on([image for s in plan.picturing if (image := s.next_picture)])
         return Outcome(picture, self._run_chunks(plan.chunks) if plan.chunks else [])
 
-    def _run_chunks(self, chunks: list[Chunk]) -> list[Iterator[Token] | Exception]:
+    def _run_chunks(self, chunks: list[Chunk]) -> list[Result]:
         """Run one forward pass. If it fails, halve it until only the requests that fail by themselves are left."""
         try:
             return list(self._forward_and_sample(chunks))
         except Exception as error:
             if len(chunks) == 1:
-                return [self._explain(error)]
+                return [[] if chunks[0].sequence.finished else self._explain(error)]
         # Outside the handler, whose traceback would keep the failed pass's tensors alive.
         half = len(chunks) // 2
         return self._run_chunks(chunks[:half]) + self._run_chunks(chunks[half:])
 
-    def _forward_and_sample(self, chunks: list[Chunk]) -> list[Iterator[Token]]:
+    def _forward_and_sample(self, chunks: list[Chunk]) -> list[list[Token]]:
         logits = self.runner.forward([_span_of(chunk) for chunk in chunks])
-        self._wake_readers()
-        to_draw_from: dict[Sequence, Tensor] = {}
-        for chunk, rows in zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True):
-            if chunk.sequence.scoring:
-                score_prompt(rows, chunk.sequence, chunk.start)
-            if chunk.draws:
-                to_draw_from[chunk.sequence] = rows[-chunk.draws :]
-        draws = _draw_together(to_draw_from) if to_draw_from else {}
-        return [draws.get(chunk.sequence, iter([])) for chunk in chunks]
+        if any(chunk.sequence.scoring for chunk in chunks):
+            logits = _after_scoring(logits, chunks)
+        counts = [chunk.draws for chunk in chunks]
+        draws = [Draw(chunk.sequence, chunk.guesses[:taken]) for chunk in chunks for taken in range(chunk.draws)]
+        sample = Sample(logits, draws) if draws else None
+        self._deliver()  # the last step's tokens, while the device is at this one
+        tokens = iter(sample.read() if sample else [])
+        return [list(islice(tokens, count)) for count in counts]
 
     def _update(self, plan: Plan, outcome: Outcome) -> None:
-        for chunk, tokens in zip(plan.chunks, outcome.tokens, strict=True):
-            if isinstance(tokens, Exception):
-                self.finish(chunk.sequence, tokens)
-                continue
-            try:
-                ended = self.scheduler.update(chunk, tokens)
-            except Exception as error:  # from the request's own grammar or reader
-                self.finish(chunk.sequence, self._explain(error))
-            else:
-                if ended:
-                    self.finish(chunk.sequence)
-                elif chunk.sequence.generated:
-                    self._wakers.append(chunk.sequence.wake_reader)
+        for chunk, result in zip(plan.chunks, outcome.results, strict=True):
+            if not chunk.sequence.finished:  # as it is if the last step's tokens held a stop string
+                self._take(chunk, result)
         if outcome.picture:
             for sequence in plan.picturing:
                 self._hand_over(outcome.picture, sequence)
+        if not (self.runner.queues_work and plan.chunks):  # or else the next step's launch comes first
+            self._deliver()
 
-    def _wake_readers(self) -> None:
-        for wake in self._wakers:
-            wake()
-        self._wakers.clear()
+    def _take(self, chunk: Chunk, result: Result) -> None:
+        if isinstance(result, Exception):
+            self.finish(chunk.sequence, result)
+            return
+        try:
+            ended = self.scheduler.update(chunk, result)
+        except Exception as error:  # from the request's own grammar
+            self.finish(chunk.sequence, self._explain(error))
+        else:
+            if ended:
+                self.finish(chunk.sequence)
+            else:
+                self._to_deliver.append(chunk.sequence)
+
+    def _deliver(self) -> None:
+        """Turn tokens into text. Readers are woken last, since each takes the GIL."""
+        sequences, self._to_deliver = [sequence for sequence in self._to_deliver if sequence.undelivered], []
+        for sequence in sequences:
+            try:
+                stopped, error = sequence.deliver(), None
+            except Exception as fault:  # from the request's own reader
+                stopped, error = True, self._explain(fault)
+            if stopped:
+                self.finish(sequence, error)
+        for sequence in sequences:
+            if not sequence.finished:
+                sequence.wake_reader()
 
     def _hand_over(self, work: PictureWork, sequence: Sequence) -> None:
         image = sequence.next_picture
@@ -143,15 +163,11 @@ def _span_of(chunk: Chunk) -> Span:
     return Span(chunk.token_ids, chunk.start, sequence.blocks, chunk.outputs, images, not sequence.decoding)
 
 
-def _draw_together(logits: dict[Sequence, Tensor]) -> dict[Sequence, Iterator[Token]]:
-    firsts = sample(torch.stack([rows[0] for rows in logits.values()]), list(logits))
-    return {
-        sequence: _draws(first, rows[1:], sequence)
-        for first, (sequence, rows) in zip(firsts, logits.items(), strict=True)
-    }
-
-
-def _draws(first: Token, after_guesses: Tensor, sequence: Sequence) -> Iterator[Token]:
-    yield first
-    for logits in after_guesses.split(1):
-        yield sample(logits, [sequence])[0]
+def _after_scoring(logits: Tensor, chunks: list[Chunk]) -> Tensor:
+    """Score the prompts that ask for it, and return the rows that tokens are drawn from."""
+    to_draw_from = []
+    for chunk, rows in zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True):
+        if chunk.sequence.scoring:
+            score_prompt(rows, chunk.sequence, chunk.start)
+        to_draw_from.append(rows[len(rows) - chunk.draws :])
+    return torch.cat(to_draw_from)

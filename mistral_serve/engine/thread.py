@@ -103,6 +103,7 @@ class EngineThread:
                 ready.set_exception(error)
         self._empty_inbox()
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
+            sequence.undelivered.clear()  # a reader may be what has failed
             engine.finish(sequence, EngineError(self._stopped))
         if engine.pictures:
             engine.pictures.close()

@@ -117,6 +117,18 @@ def upload(values: object, device: torch.device, dtype: type = np.int64) -> torc
     return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
 
 
+def upload_flags(bits: np.ndarray, count: int, device: torch.device) -> torch.Tensor:
+    """Rows of `count` booleans, from bytes that hold eight each, lowest bit first. They travel as bits."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.unpackbits(bits, axis=1, count=count, bitorder="little").view(np.bool_))
+    return flags_of(upload(bits, device, np.uint8), count)
+
+
+def flags_of(bits: torch.Tensor, count: int) -> torch.Tensor:
+    places = 1 << torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return (bits[:, :, None] & places).flatten(1)[:, :count] != 0
+
+
 def cuda_capture(device: torch.device) -> Capture:
     """A function that records a step as a CUDA graph. Its graphs share one memory pool."""
     pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(device)

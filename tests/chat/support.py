@@ -56,7 +56,8 @@ def constraint_for(codec, grammars, chat):
 
 
 def allowed(codec, constraint):
-    return ~next_masks([constraint], len(codec.vocabulary.tokens) + 40).forbidden[0]
+    masks = next_masks([constraint], len(codec.vocabulary.tokens) + 40)
+    return np.unpackbits(masks.bits[0], count=masks.size, bitorder="little") == 0
 
 
 def accepts(codec, grammars, chat, *pieces):

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -11,8 +12,9 @@ from transformers import (
 )
 
 from mistral_serve import ChatRequest
-from mistral_serve.engine.sampling import sample
+from mistral_serve.engine.sampling import Draw, Sample
 from mistral_serve.engine.sequence import Sampling, Sequence
+from mistral_serve.runtime import hardware
 from mistral_serve.schemas.tokens import Prompt
 
 LOGITS = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)) * 2
@@ -26,6 +28,10 @@ def sequence_of(reply=(), choice=0, **options):
     sequence = Sequence(Prompt(PROMPT), sampling, max_tokens=99)
     sequence.token_ids += reply
     return sequence
+
+
+def sample(logits, sequences):
+    return Sample(logits, [Draw(sequence, []) for sequence in sequences]).read()
 
 
 def draw(sequences):
@@ -89,6 +95,28 @@ def test_draws_span_the_vocabulary_in_proportion_and_ignore_rounding():
 
     flat, jitter = torch.randn(2, 1, 131072, generator=torch.Generator().manual_seed(0))
     assert sample(flat.expand(50, -1), sequences[:50]) == sample((flat + 1e-4 * jitter).expand(50, -1), sequences[:50])
+
+
+def test_a_tie_falls_the_same_way_beside_any_neighbours():
+    """As in bfloat16, where they are common."""
+    logits = (torch.randn(1, 5000, generator=torch.Generator().manual_seed(0)) * 2).round()
+    kinds = [{"top_k": k, "top_logprobs": k % 21} for k in (2, 9, 40, 3000)] + [{"top_p": 0.3}, {"top_p": 0.9}]
+    sequences = [sequence_of(seed=seed, temperature=1, **kind) for seed in range(8) for kind in kinds]
+    assert sample(logits.expand(48, -1), sequences) == [sample(logits, [sequence])[0] for sequence in sequences]
+
+
+def test_a_draw_after_guesses_is_the_draw_after_those_tokens():
+    options = {"seed": 1, "temperature": 2, "frequency_penalty": 1, "repetition_penalty": 1.5}
+    guessed, sequence = [BEST[1], BEST[1], BEST[3], BEST[0]] * 3, sequence_of(**options)
+    together = Sample(LOGITS.expand(12, -1), [Draw(sequence, guessed[:taken]) for taken in range(12)]).read()
+    assert [token.id for token in together] == draw([sequence_of(guessed[:n], **options) for n in range(12)])
+
+
+def test_masks_travel_as_bits():
+    flags = torch.rand(3, 1003, generator=torch.Generator().manual_seed(0)) < 0.5
+    bits = np.packbits(flags.numpy(), axis=1, bitorder="little")
+    assert torch.equal(hardware.flags_of(torch.from_numpy(bits), 1003), flags)
+    assert torch.equal(hardware.upload_flags(bits, 1003, torch.device("cpu")), flags)
 
 
 def test_extreme_settings_stay_finite():

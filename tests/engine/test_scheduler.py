@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mistral_serve.engine.blocks import BlockPool
-from mistral_serve.engine.lookup import look_up
+from mistral_serve.engine.guessing import Guessing, look_up
 from mistral_serve.engine.scheduler import PICTURES_AHEAD, Scheduler
 from mistral_serve.engine.sequence import PromptWork, Sampling, Sequence, Token
 from mistral_serve.schemas.paging import BLOCK_SIZE, slot_of
@@ -21,7 +21,7 @@ def sequence_of(token_ids, max_tokens=1, picture=None, caller=None, **more):
 
 
 def scheduler_of(blocks=100, **options):
-    defaults = {"max_batch_size": 8, "tokens_per_step": 64, "prefix_cache": True, "shortest_match": None}
+    defaults = {"max_batch_size": 8, "tokens_per_step": 64, "prefix_cache": True, "guessing": Guessing()}
     return Scheduler(BlockPool(blocks), **defaults | options)
 
 
@@ -48,7 +48,7 @@ def step(scheduler, cache):
         sequence = chunk.sequence
         for position in range(chunk.start + chunk.length):
             assert cache[slot_of(sequence.blocks, position)] == dependencies(sequence, sequence.token_ids, position)
-        if scheduler.update(chunk, iter(tokens)):
+        if scheduler.update(chunk, tokens):
             scheduler.remove(sequence)
     for sequence in plan.picturing[:1]:
         sequence.encoded[sequence.next_picture] = "embeddings"
@@ -80,7 +80,7 @@ OPTIONS = st.fixed_dictionaries(
         "max_batch_size": st.integers(1, 6),
         "tokens_per_step": st.integers(1, 80),
         "prefix_cache": st.booleans(),
-        "shortest_match": st.sampled_from([None, 2, 3]),
+        "guessing": st.builds(Guessing, st.just(0), st.sampled_from([0, 5, 32]), st.sampled_from([2, 3])),
     }
 )
 
@@ -255,7 +255,37 @@ def test_a_prompts_blocks_are_named_and_sought_once_for_all_its_choices(monkeypa
         step(scheduler, cache)
 
     assert [sequence.reused for sequence in choices] == [0] + [20 * BLOCK_SIZE] * 7
-    assert (len(hashed), len(sought)) == (20, 1 + 7 * 20)
+    assert (len(hashed), len(sought)) == (20, 2 + 7 * 2 * 20)  # on arrival, and before they are used
+
+
+def test_a_waiting_requests_prefix_is_not_sought_again_at_every_step(monkeypatch):
+    scheduler, sought = scheduler_of(400, max_batch_size=1), []
+    run(scheduler, sequence_of(range(100 * BLOCK_SIZE + 1)))
+    cache = crowded(scheduler, [sequence_of([7], max_tokens=99), sequence_of(range(100 * BLOCK_SIZE + 5))])
+    find = scheduler.pool.find
+    monkeypatch.setattr(scheduler.pool, "find", lambda key: sought.append(key) or find(key))
+    for _ in range(10):
+        step(scheduler, cache)
+    assert len(sought) == 10
+
+
+def test_a_prefix_that_lost_its_head_while_its_request_waited_is_computed_again():
+    scheduler, late = scheduler_of(400, max_batch_size=1), sequence_of(range(70))
+    run(scheduler, sequence_of(range(70)))
+    scheduler.cache |= crowded(scheduler, [sequence_of([7], max_tokens=9), late])
+    scheduler.pool.withdraw(late.found[1:2])
+    run(scheduler)
+    assert late.reused == BLOCK_SIZE
+
+
+def test_every_stream_guesses_while_rows_are_cheap():
+    def guesses(streams):
+        scheduler = scheduler_of(guessing=Guessing(copied_rows=12))
+        scheduler.waiting += [sequence_of([0] * 9, max_tokens=99) for _ in range(streams)]
+        cache = {}
+        return [[len(chunk.guesses) for chunk in step(scheduler, cache).chunks] for _ in range(3)][-1]
+
+    assert [sum(map(bool, guesses(streams))) for streams in (1, 3, 8)] == [1, 3, 4]
 
 
 def test_callers_with_one_answer_each_are_never_displaced():

@@ -34,7 +34,9 @@ def test_a_step_that_runs_out_of_memory_fails_only_the_request_that_is_too_large
 
 
 @pytest.mark.parametrize("faulty", [{"prompt": [1, 999_999]}, {"prompt": [1], "on_token": lambda token: 1 / 0}])
-def test_a_fault_in_one_request_spares_its_neighbours(engine, faulty):
+@pytest.mark.parametrize("queues_work", [False, True])
+def test_a_fault_in_one_request_spares_its_neighbours(engine, faulty, monkeypatch, queues_work):
+    monkeypatch.setattr(type(engine.runner), "queues_work", queues_work)
     expected = generate(engine, [[1, 2000]], 6)
     _, bad = submit(engine, max_tokens=6, **faulty)
     assert generate(engine, [[1, 2000]], 6) == expected
@@ -68,18 +70,20 @@ def test_a_cancelled_request_gets_no_further_step(engine):
     assert is_empty(engine)
 
 
-@pytest.mark.parametrize(("queues_work", "order"), [(True, "LLWLW"), (False, "LWLWL")])
-def test_readers_are_woken_once_the_device_has_its_next_step(engine, monkeypatch, queues_work, order):
+@pytest.mark.parametrize(("queues_work", "order"), [(True, "LLTWLTWT"), (False, "LTWLTWLT")])
+def test_text_is_read_and_readers_are_woken_once_the_device_has_its_next_step(engine, monkeypatch, queues_work, order):
     events, forward = [], engine.runner.forward
     monkeypatch.setattr(type(engine.runner), "queues_work", queues_work)
     monkeypatch.setattr(engine.runner, "forward", lambda spans: events.append("L") or forward(spans))
-    sequence, _ = submit(engine, [1, 2000], 3, temperature=1)
+    sequence, _ = submit(engine, [1, 2000], 3, lambda token: events.append("T"), temperature=1)
     sequence.wake_reader = lambda: events.append("W")
     drain(engine)
     assert "".join(events) == order
 
 
-def test_a_reply_ends_on_a_stop_token_or_when_its_reader_says_so(engine):
+@pytest.mark.parametrize("queues_work", [False, True])
+def test_a_reply_ends_on_a_stop_token_or_when_its_reader_says_so(engine, monkeypatch, queues_work):
+    monkeypatch.setattr(type(engine.runner), "queues_work", queues_work)
     [expected] = generate(engine, [[1, 2000]], 6)
     reasons = []
     stopping, stopped = submit(engine, [1, 2000], 6, on_token=lambda token: reasons.append(token.finish_reason))
@@ -88,6 +92,7 @@ def test_a_reply_ends_on_a_stop_token_or_when_its_reader_says_so(engine):
     drain(engine)
     assert (stopped.result(timeout=0), cut.result(timeout=0)) == (expected[:3], expected[:2])
     assert reasons == [None, None, "stop"]
+    assert is_empty(engine)
 
 
 @pytest.mark.parametrize("max_tokens", [9, 10, 11, 40])

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
-from mistral_serve.engine.sampling import sample
+from mistral_serve.engine.sampling import Draw, Sample
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.kernels import Kernels
 from mistral_serve.model.batch import TABLE, Span, decode_batch, mixed_batch
@@ -113,12 +113,12 @@ def test_quantizing_keeps_every_tensor_on_the_device_and_never_waits_for_it(samp
     assert [part.packed.device for part in held] == [meta] * 7
 
 
-def test_sampling_reads_the_device_once():
-    kinds = [{}, {"top_k": 5}, {"top_p": 0.5}, {"repetition_penalty": 1.2}, {"temperature": 0}]
-    sequences = [Sequence(Prompt([1, 2]), Sampling(**{"temperature": 1} | kind), 1) for kind in kinds]
+def test_sampling_and_scoring_are_queued_before_the_device_is_read():
+    kinds = [{}, {"top_k": 5}, {"top_p": 0.5}, {"repetition_penalty": 1.2}, {"temperature": 0, "top_logprobs": 3}]
+    draws = [Draw(Sequence(Prompt([1, 2]), Sampling(**{"temperature": 1} | kind), 9), [7]) for kind in kinds]
     with CountReads() as host:
-        sample(torch.randn(5, 131072), sequences)
-    assert host.reads == 1
+        sample = Sample(torch.randn(5, 131072), draws)
+    assert (host.reads, len(sample.read())) == (0, 5)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])

@@ -1,0 +1,78 @@
+"""Tokens that an answer is likely to go on with, so that one pass can compute them all.
+
+Each is still drawn from its own row of logits, and counts only if the draw agrees. A draw is a function of the logits,
+the seed and the position, so a guess changes neither a token nor a log-probability, greedy or sampled.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from mistral_serve.engine.constraints import Constraint
+from mistral_serve.engine.sequence import Sequence
+from mistral_serve.schemas.json_text import ends_in_string
+
+LONGEST_MATCH = 5
+
+
+@dataclass(frozen=True)
+class Guessing:
+    """The rows that a step's answers may grow to: by what grammars dictate, which is all but sure, and by copying."""
+
+    dictated_rows: int = 0
+    copied_rows: int = 0
+    shortest_match: int = 3
+
+    def guesses(self, answers: list[Sequence]) -> dict[Sequence, list[int]]:
+        found: dict[Sequence, list[int]] = {}
+        rows = len(answers)
+        for most_rows, guess in ((self.dictated_rows, _dictated), (self.copied_rows, self._copied)):
+            for sequence in answers:
+                if rows >= most_rows:
+                    break
+                room = min(most_rows - rows, sequence.max_tokens - sequence.generated - 1)
+                if sequence not in found and (token_ids := guess(sequence, room)):
+                    found[sequence] = token_ids
+                    rows += len(token_ids)
+        return found
+
+    def _copied(self, sequence: Sequence, room: int) -> list[int]:
+        token_ids = look_up(sequence, self.shortest_match)[:room]
+        return sequence.constraint.fitting(token_ids) if token_ids and sequence.constraint else token_ids
+
+
+def _dictated(sequence: Sequence, room: int) -> list[int]:
+    """Keys and punctuation, up to where the model has something to say."""
+    token_ids: list[int] = []
+    if constraint := sequence.constraint:
+        with ExitStack() as walk:
+            while len(token_ids) < room and (more := _next_dictated(constraint)):
+                walk.enter_context(constraint.trying(more))
+                token_ids += more
+    return token_ids[:room]
+
+
+def _next_dictated(constraint: Constraint) -> list[int]:
+    matcher, encode = constraint.matcher, constraint.shared.vocabulary.encode
+    forced = matcher.compute_ff_bytes()
+    if forced and (token_ids := constraint.fitting(matcher.compute_ff_tokens())):
+        return token_ids
+    # llguidance leaves out an end that may be part of a longer token, and stops at the optional space of a separator.
+    text, end = constraint.text + forced, forced.decode(errors="ignore")
+    if text.endswith((b",", b":")) and not ends_in_string(text):
+        space = "" if b'":' in constraint.text[:-1] and b'": ' not in text else " "  # as the reply has had it so far
+        for opening in ('"', '{"', "1"):
+            token_ids = encode(end + space + opening)
+            if constraint.fitting(token_ids) == token_ids:
+                return token_ids[:-1] if opening == "1" else token_ids
+    return constraint.fitting(encode(end)) if end else []
+
+
+def look_up(sequence: Sequence, shortest_match: int) -> list[int]:
+    """What followed the latest tokens when they last occurred. The longer the match, the more is guessed."""
+    sequence.spelling += "".join(map(chr, sequence.token_ids[len(sequence.spelling) :]))
+    text = sequence.spelling
+    for match in range(LONGEST_MATCH, shortest_match - 1, -1):
+        start = text.rfind(text[-match:], 0, -1)
+        if start >= 0:
+            return sequence.token_ids[start + match : start + 2 * match - 1]
+    return []
