@@ -84,13 +84,13 @@ def _shared_llm(model, **settings):
 
 @pytest.fixture(scope="session")
 def default_llm(miniature):
-    """As users run a model: in NF4, on our kernels. Its rounding depends on the batch and on what is cached."""
+    """As users run a model: in NF4, on our kernels."""
     yield from _shared_llm(miniature)
 
 
 @pytest.fixture(scope="session")
 def miniature_llm(miniature):
-    """Exact, so it answers alike in any batch. It never stops by itself: give it max_tokens."""
+    """Exact. It never stops by itself: give it max_tokens."""
     yield from _shared_llm(miniature, quantization="none", dtype="float32")
 
 

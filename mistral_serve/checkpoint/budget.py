@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+import torch
+
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import held_format
 from mistral_serve.runtime import hardware
@@ -52,7 +54,9 @@ class Budget:
     @property
     def token_bytes(self) -> int:
         """Of one token's keys and values in the cache."""
-        return self.config.layers * 2 * self.config.kv_heads * self.config.head_dim * self.itemsize
+        on_cpu = hardware.choose_cache_dtype(self.settings, torch.device("cpu"))
+        itemsize = self.itemsize if self.on_gpu else on_cpu.itemsize
+        return self.config.layers * 2 * self.config.kv_heads * self.config.head_dim * itemsize
 
     @property
     def shortfall(self) -> str | None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.chunks import Chunks
-from mistral_serve.quant import Matrix, Reordered
+from mistral_serve.quant import Dense, Matrix, Reordered
 
 Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
@@ -37,17 +39,34 @@ def plain_projection(matrix: Matrix) -> Projection:
     return Projection(matrix.matmul)
 
 
+class Tables(NamedTuple):
+    """The decoder's two ends."""
+
+    embeddings: Callable[[Tensor], Tensor]  # from token ids to their rows
+    head: Linear
+
+    @classmethod
+    def of(cls, embeddings: Tensor, head: Linear) -> "Tables":
+        return cls(partial(F.embedding, weight=embeddings), head)
+
+
+def plain_tables(embeddings: Tensor, head: Tensor) -> Tables:
+    return Tables.of(embeddings, Dense(head).matmul)
+
+
 @dataclass(frozen=True)
 class Kernels:
     """What does each job of the decoder. `plain` says what the jobs are."""
 
     projection: Callable[[Matrix], Projection] = plain_projection
+    tables: Callable[[Tensor, Tensor], Tables] = plain_tables
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor] = plain.rope_and_store
     swiglu: Callable[[Tensor], Tensor] = plain.swiglu
     decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = plain.gather_attention
     prompt_attention: Callable[[Tensor, Tensor, Chunks], Tensor] = plain.gather_prompts
 
+    cache_dtype: torch.dtype | None = None  # if not the activations'
     extra_rows_are_cheap: bool = False  # whether a step of five rows takes about as long as a step of one
     prompts_apart: bool = False  # whether answers get a pass of their own, so that no prompt changes their rounding
     names: dict[str, str] = field(default_factory=dict)  # by job, for the log and the metrics

@@ -27,9 +27,17 @@ def require_close(actual: Tensor, expected: Tensor) -> None:
 class Probes:
     """At a model's own shapes. Each method has the name of its operation in `Kernels`, and takes the number of rows."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, blocks: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        blocks: int,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         """`blocks` is the size of the sample cache."""
         self._config, self._device, self._dtype, self._blocks = config, device, dtype, blocks
+        self._cache_dtype = cache_dtype or dtype
         self._generator = torch.Generator().manual_seed(0)
 
     def add_norm(self, rows: int) -> Probe:
@@ -77,7 +85,8 @@ class Probes:
         return lambda attention: lambda: attention(queries, cache, chunks)
 
     def _cache(self) -> Tensor:
-        return self._noise(self._blocks, BLOCK_SIZE, 2 * self._config.kv_heads, self._config.head_dim)
+        shape = self._blocks, BLOCK_SIZE, 2 * self._config.kv_heads, self._config.head_dim
+        return self._noise(*shape).to(self._cache_dtype)
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)

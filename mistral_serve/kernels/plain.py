@@ -1,6 +1,7 @@
 """Each operation in plain PyTorch: the twin of its kernel, and what runs where there is none.
 
-A layer's cache is [blocks, BLOCK_SIZE, 2 * kv_heads, dim]: each token's keys, then its values.
+A layer's cache is [blocks, BLOCK_SIZE, 2 * kv_heads, dim]: each token's keys, then its values. It may be narrower
+than the activations.
 """
 
 import torch
@@ -32,7 +33,7 @@ def rope_and_store(
     first_by_sin = first * sin
     first.mul_(cos).addcmul_(second, sin, value=-1)
     second.mul_(cos).add_(first_by_sin)
-    cache.flatten(0, 1).index_copy_(0, slots, qkv[:, -2 * kv_heads :])
+    cache.flatten(0, 1).index_copy_(0, slots, qkv[:, -2 * kv_heads :].to(cache.dtype))
     queries = qkv[:, : -2 * kv_heads]
     return queries if scales is None else queries.mul_(scales[:, None, None])
 
@@ -44,7 +45,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 def gather_attention(queries: Tensor, cache: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
     """One query [heads, dim] a row, over its blocks up to its position. This copies them, and the kernel does not."""
-    context = cache.index_select(0, tables.flatten()).view(len(tables), -1, *cache.shape[2:])
+    context = cache.index_select(0, tables.flatten()).view(len(tables), -1, *cache.shape[2:]).to(queries.dtype)
     keys, values = context.transpose(1, 2).chunk(2, dim=1)  # [rows, kv_heads, context, dim]
     visible = torch.arange(keys.shape[2], device=keys.device) <= positions.view(-1, 1, 1, 1)
     # The heads that share a key stand in for query positions. `enable_gqa` with a mask takes a slow kernel.
@@ -56,7 +57,7 @@ def gather_prompts(queries: Tensor, cache: Tensor, chunks: Chunks) -> Tensor:
     """Each chunk's queries [tokens, heads, dim], over a copy of its sequence's blocks."""
     outputs, parts = [], queries.split([end - start for start, end in chunks.bounds])
     for part, table, (_, end), mask in zip(parts, chunks.tables, chunks.bounds, chunks.masks, strict=True):
-        context = cache.index_select(0, table[: blocks_for(end)]).flatten(0, 1)[:end]
+        context = cache.index_select(0, table[: blocks_for(end)]).flatten(0, 1)[:end].to(queries.dtype)
         keys, values = context.transpose(0, 1)[:, None].chunk(2)  # [kv_heads, 1, context, dim]
         grouped = part.transpose(0, 1).unflatten(0, (len(keys), -1))  # [kv_heads, group, tokens, dim]
         keys, values = (each.expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))

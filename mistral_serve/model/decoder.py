@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mistral_serve.kernels import Kernels, Projection
@@ -12,6 +11,7 @@ from mistral_serve.model.batch import Batch
 from mistral_serve.model.calibration import held_projections
 from mistral_serve.model.rope import Rope
 from mistral_serve.model.weights import Weights
+from mistral_serve.runtime import hardware
 from mistral_serve.schemas.paging import BLOCK_SIZE
 
 
@@ -29,15 +29,17 @@ class Decoder:
         self.layers = [Layer(weights, index, projections) for index in range(self.config.layers)]
         projections.close()  # which lets go of the last matrix's file
         self.norm = weights.norm("norm")
-        self.embeddings, head = weights.embeddings_and_head()
-        self.head = kernels.projection(head)
+        self.embeddings, self.head = kernels.tables(*weights.embeddings_and_head())
         self.rope = Rope(self.config, self.device, self.dtype)
 
     def new_cache(self, blocks: int) -> list[Tensor]:
         """For each layer [blocks, BLOCK_SIZE, 2 * kv_heads, dim]: each token's keys, then its values."""
         shape = (blocks, BLOCK_SIZE, 2 * self.config.kv_heads, self.config.head_dim)
+        dtype = self.kernels.cache_dtype or self.dtype
         # Zeros, because a NaN in a slot that is masked out still spoils the row.
-        return [torch.zeros(shape, dtype=self.dtype, device=self.device) for _ in self.layers]
+        if self.device.type == "cpu":
+            return [hardware.empty_on_huge_pages(shape, dtype).zero_() for _ in self.layers]
+        return [torch.zeros(shape, dtype=dtype, device=self.device) for _ in self.layers]
 
     def forward(self, batch: Batch, cache: list[Tensor]) -> Tensor:
         """Write the batch's keys and values to the cache, and return logits [outputs, vocabulary]."""
@@ -67,7 +69,7 @@ class Decoder:
         return self.head(normed)
 
     def _embed(self, batch: Batch) -> Tensor:
-        embedded = F.embedding(batch.token_ids, self.embeddings).to(self.dtype)
+        embedded = self.embeddings(batch.token_ids).to(self.dtype)
         for tokens, embeddings in batch.images:
             embedded.index_copy_(0, tokens, embeddings)
         return embedded

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mistral_serve.model.steady import Steady
 from mistral_serve.model.weights import Weights
 from mistral_serve.runtime.hardware import upload
 
@@ -26,6 +27,7 @@ class Tower:
         self._build, self._encode = _KINDS[weights.config.model_type]
         self._states = [weights.vision_module(name) for name in weights.config.vision_modules]
         self.modules: list[Any] = []
+        self._steady = Steady() if self.device.type == "cpu" else None
 
     def build(self) -> None:
         """Call it before `encode`, from one thread at a time."""
@@ -43,7 +45,8 @@ class Tower:
 
     def encode(self, pixels: np.ndarray) -> Encoding:
         tower, projector = self.modules
-        return self._encode(tower, projector, upload(pixels[None], self.device, np.float32).to(self._dtype))
+        encoding = self._encode(tower, projector, upload(pixels[None], self.device, np.float32).to(self._dtype))
+        return _steadily(encoding, self._steady) if self._steady else encoding
 
     def embed(self, pixels: np.ndarray) -> Tensor:
         """With no pause."""
@@ -53,6 +56,14 @@ class Tower:
                 next(encoding)
         except StopIteration as end:
             return end.value
+
+
+def _steadily(encoding: Encoding, steady: Steady) -> Encoding:
+    try:
+        while True:
+            yield steady.run(encoding.__next__)
+    except StopIteration as end:
+        return end.value
 
 
 def _build_pixtral(config: Any) -> list[Any]:

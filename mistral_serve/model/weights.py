@@ -52,10 +52,10 @@ class Weights:
         values = table.expanded()
         return [values[token_ids] for token_ids in prompts]
 
-    def embeddings_and_head(self) -> tuple[Tensor, Matrix]:
+    def embeddings_and_head(self) -> tuple[Tensor, Tensor]:
         """A tied head is the same tensor."""
         embeddings = self._table(EMBEDDINGS, "embeddings")
-        return embeddings, Dense(self._table(HEAD, "output head") if HEAD in self._key_of else embeddings)
+        return embeddings, self._table(HEAD, "output head") if HEAD in self._key_of else embeddings
 
     def vision_module(self, module: str) -> dict[str, Tensor]:
         """The state of the tower or the projector. Where others have quantized it, it is expanded."""
@@ -66,7 +66,8 @@ class Weights:
         return self._matrices.read(self._key_of[name], self.device)
 
     def _values(self, name: str) -> Tensor:
-        return self._read(name).expanded().to(self.dtype, copy=True)
+        stored = self._read(name)
+        return self._joined([stored]) if len(stored.shape) == 2 else stored.expanded().to(self.dtype, copy=True)
 
     def _table(self, name: str, what: str) -> Tensor:
         stored = self._read(name)

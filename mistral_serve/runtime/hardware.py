@@ -51,6 +51,12 @@ def choose_dtype(settings: Settings, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
 
 
+def choose_cache_dtype(settings: Settings, device: torch.device) -> torch.dtype:
+    """Beside 4-bit weights, a CPU that computes in float32 would gain nothing by a cache of twice the size."""
+    narrow = device.type == "cpu" and settings.dtype == "auto" and settings.quantization != "none"
+    return torch.bfloat16 if narrow else choose_dtype(settings, device)
+
+
 def cpu_has_bfloat16() -> bool:
     """Without these instructions bfloat16 is emulated, and a prompt takes several times as long as in float32."""
     return torch.cpu._is_avx512_bf16_supported()

@@ -94,7 +94,7 @@ def test_short_or_misplaced_scales_never_reach_a_kernel():
 def test_only_the_text_layers_are_quantized_and_the_head_is_the_stored_one(miniature):
     weights, stored = weights_of(miniature), StoredTensors(miniature)
     assert [type(weights.stacked(parts)) for parts in held_projections(weights)] == [nf4.Matrix4bit] * 8
-    assert torch.equal(weights.embeddings_and_head()[1].expanded(), stored["language_model.lm_head.weight"])
+    assert torch.equal(weights.embeddings_and_head()[1], stored["language_model.lm_head.weight"])
     for name, tensor in weights.vision_module("vision_tower").items():
         assert torch.equal(tensor, stored[f"vision_tower.{name}"].float())
 

@@ -49,7 +49,8 @@ def test_a_fault_in_one_request_spares_its_neighbours(engine, faulty, monkeypatc
 def test_nan_fails_its_request_and_leaves_no_trace_in_the_cache(miniature, settings, sampling):
     engine, prompts = engine_for(miniature, kv_cache_tokens=64, **settings), [[1, 2000], [1, 3000]]
     expected = generate(engine, prompts, 20)
-    engine.runner.decoder.embeddings[77] = torch.nan
+    embeddings = engine.runner.decoder.embeddings
+    engine.runner.decoder.embeddings = lambda ids: embeddings(ids).masked_fill(ids[:, None] == 77, torch.nan)
 
     for _ in range(2):  # the second must not find the first one's blocks
         _, bad = submit(engine, [77, *random_ids(40)], 6, **sampling)

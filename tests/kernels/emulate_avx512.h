@@ -5,7 +5,6 @@
 #undef _mm512_madd_epi16 // SIMDe 0.7 gives this alias the masked form's four arguments
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define __AVX512BW__ 1
-#define __AVX512F__ 1
 #ifdef WITH_VNNI
 #define __AVX512VNNI__ 1
 #endif

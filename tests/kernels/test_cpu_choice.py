@@ -15,9 +15,9 @@ FAULTS = {
     "no build": ("#include <math.h>", "#include <none.h>"),
     "wrong": ("? 4 : 0", "? 0 : 4"),
     "norm": (" * widen(weight[i])", ""),
-    "rope": ("keys + kv_width,", "keys,"),
+    "rope": ("widen(keys[i])", "widen(own[i])"),
     "swiglu": ("exponential(-gate)", "exponential(gate)"),
-    "attention": ("weighted[i] * decay", "weighted[i]"),
+    "attention": (" * decays[q]", ""),
 }
 
 
@@ -79,7 +79,7 @@ def test_an_operation_that_is_wrong_gives_way_alone(miniature, tmp_path, monkeyp
     plant(job, tmp_path, monkeypatch)
     runner = engine_for(miniature, **NF4).runner
     in_torch = {name for name, kernel in runner.decoder.kernels.names.items() if kernel == "torch"}
-    assert in_torch == {job, "prompt_attention"}
+    assert in_torch == ({job, "prompt_attention"} if job == "attention" else {job})
     assert f"For {job}, our kernel is not used" in caplog.text
     assert relative_error(stepwise_logits(runner), expected) < 0.05
 

@@ -71,13 +71,27 @@ def test_zeros_stay_zero_and_a_nan_is_not_hidden(matmuls):
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 3, 32), (7, 101, 576), (8, 64, 64)])
-def test_the_head_is_computed_in_float32(matmuls, rows, outputs, inputs):
+def test_an_unquantized_matrix_is_multiplied_in_float32(matmuls, rows, outputs, inputs):
     matrix, x = noise(outputs, inputs).bfloat16(), noise(rows, inputs)
     assert worst_row(matmuls.bfloat16(Dense(matrix))(x), x @ matrix.float().T) < 1e-5
 
 
+def test_a_table_in_8_bits_is_read_and_multiplied_within_its_rounding(matmuls):
+    table, x = noise(2100, 192) * torch.logspace(-6, 6, 2100)[:, None], noise(5, 192)
+    table[7], table[9, 70] = 0, torch.nan
+    embeddings, head = matmuls.in_8_bits(table)
+    rows, steps = embeddings(torch.arange(2100)), table.view(2100, 3, 64).abs().amax(2).repeat_interleave(64, 1) / 124
+    assert torch.equal(rows.isnan(), steps.isnan())
+    assert not ((rows - table).abs() > 0.51 * steps).any()
+    assert worst_row(head(x)[:, 10:], x @ rows[10:].T) < 0.015
+    assert head(x)[:, 9].isnan().all()
+    for token_id in (-1, 2100):
+        with pytest.raises(IndexError):
+            embeddings(torch.tensor([token_id]))
+
+
 def test_in_bfloat16_only_the_results_are_rounded():
-    """For this CPU's own instructions, since the head has a variant for AVX512-BF16."""
+    """For this CPU's own instructions, since the 16-bit matmul has a variant for AVX512-BF16."""
     narrow, wide = Library(torch.bfloat16), variant("plain")
     x, matrix, head = noise(7, 192).bfloat16(), quantized(70, 192), noise(101, 192).bfloat16()
     torch.testing.assert_close(narrow.nf4(matrix)(x), wide.nf4(matrix)(x.float()).bfloat16())
@@ -93,7 +107,8 @@ def test_a_rows_result_depends_neither_on_its_neighbours_nor_on_the_threads(matm
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     x = noise(70, 256)
     uniform = matmuls.int4(int4.random_matrix((300, 256), 64, torch.Generator()))
-    for linear in (matmuls.nf4(quantized(300, 256)), uniform, matmuls.bfloat16(Dense(noise(300, 256).bfloat16()))):
+    dense, head = matmuls.bfloat16(Dense(noise(300, 256).bfloat16())), matmuls.in_8_bits(noise(300, 256)).head
+    for linear in (matmuls.nf4(quantized(300, 256)), uniform, dense, head):
         torch.set_num_threads(3)
         together = linear(x)
         torch.set_num_threads(1)

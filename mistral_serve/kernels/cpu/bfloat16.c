@@ -1,11 +1,11 @@
-// y = x @ W.T with W in bfloat16 and the sums in float32, for the output head.
+// y = x @ W.T with W in bfloat16 and the sums in float32, for a model that is not quantized.
 //
 // It reads the matrix as it is stored, so it needs no copy. A row's result does not depend on the other rows.
 
 #include "vector.h"
 
 // ROWS by OUTPUTS results are worked on at once, few enough for their sums to stay in registers.
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 enum { ROWS = 4, OUTPUTS = 4 };
 #else
 enum { ROWS = 4, OUTPUTS = 2 };
@@ -17,11 +17,10 @@ enum {
   AHEAD = 8,       // outputs by which fetching leads
 };
 
-typedef uint32_t Pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias)); // of two weights each
+typedef Words Pairs; // of two weights each
 
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
 
-#include <immintrin.h>
 typedef Element Input;
 
 INLINE void arrange(const Element *x, Input *run) { memcpy(run, x, RUN * sizeof *x); }
@@ -41,7 +40,7 @@ INLINE void arrange(const Element *x, Input *run) {
 
 INLINE Vector add_products(Vector sums, Pairs weights, const Input *run) {
   const Vector *even = (const Vector *)run, *odd = even + 1;
-  return sums + (Vector)(weights << 16) * *even + (Vector)(weights & 0xFFFF0000) * *odd;
+  return fused_lanes((Vector)(weights & 0xFFFF0000), *odd, fused_lanes((Vector)(weights << 16), *even, sums));
 }
 
 #endif

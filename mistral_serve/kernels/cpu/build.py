@@ -13,7 +13,7 @@ from pathlib import Path
 SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 NATIVE = ("-march=native",)
 # The threads are torch's own: it has loaded its OpenMP library first, so ours binds to that.
-_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared")
+_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
 
 
 def load_library(target: tuple[str, ...] = NATIVE) -> ctypes.CDLL:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mistral_serve.kernels import Linear
+from mistral_serve.kernels import Linear, Tables
+from mistral_serve.kernels.chunks import Chunks
 from mistral_serve.kernels.cpu import build
 from mistral_serve.quant import Dense, int4, nf4
 from mistral_serve.runtime import hardware
@@ -18,13 +19,18 @@ _SIGNATURES = {
     "matrix_bytes": (c_long, [c_long] * 3),
     "scratch_bytes": (c_long, [c_long] * 2),
     "pack": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
+    "pack_bytes": (None, [c_void_p] * 2 + [c_long] * 2 + [c_int]),
+    "rows_of_bytes": (None, [c_void_p] * 3 + [c_long] * 2 + [c_int]),
     "packed_matmul": (None, [c_void_p] * 4 + [c_long] * 4 + [c_int]),
     "bfloat16_matmul": (None, [c_void_p] * 4 + [c_long] * 3 + [c_int]),
     "add_norm": (None, [c_void_p] * 5 + [c_float] + [c_long] * 2 + [c_int]),
     "rope_and_store": (None, [c_void_p] * 7 + [c_long] * 4 + [c_int]),
     "swiglu": (None, [c_void_p] * 2 + [c_long] * 2 + [c_int]),
-    "paged_attention": (None, [c_void_p] * 5 + [c_long] * 5 + [c_int]),
+    "decode_attention": (None, [c_void_p] * 5 + [c_long] * 5 + [c_int]),
+    "prompt_attention": (None, [c_void_p] * 5 + [c_long] * 6 + [c_int]),
 }
+_NF4, _INT8 = 0, 8  # as tiles.h names them
+_ROWS_AT_ONCE = 1024  # of a table, that are widened to be rounded; a whole number of tiles
 
 
 class Library:
@@ -34,10 +40,14 @@ class Library:
     In torch they are dozens of calls, which dominate a small model's step.
     """
 
-    def __init__(self, dtype: torch.dtype, target: tuple[str, ...] = build.NATIVE) -> None:
-        """Its activations are in bfloat16 if `dtype` is that, and else in float32."""
+    def __init__(
+        self, dtype: torch.dtype, target: tuple[str, ...] = build.NATIVE, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        """Its activations are in bfloat16 if `dtype` is that, and else in float32. So is its cache."""
         self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
-        self._functions = build.load_library((*target, "-DBFLOAT16") if dtype == torch.bfloat16 else target)
+        self.cache_dtype = torch.bfloat16 if cache_dtype == torch.bfloat16 else self.dtype
+        types = {"-DBFLOAT16": self.dtype, "-DBFLOAT16_CACHE": self.cache_dtype}
+        self._functions = build.load_library((*target, *(flag for flag in types if types[flag] == torch.bfloat16)))
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(self._functions, name)
             function.restype, function.argtypes = result, arguments
@@ -50,7 +60,7 @@ class Library:
         self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def nf4(self, matrix: nf4.Matrix4bit) -> Linear:
-        return self._packed([matrix.packed, matrix.absmax.bfloat16(), None], (*matrix.shape, 0))
+        return self._packed([matrix.packed, matrix.absmax.bfloat16(), None], (*matrix.shape, _NF4))
 
     def int4(self, matrix: int4.MatrixInt4) -> Linear:
         scales, zeros = matrix.by_run()
@@ -58,6 +68,23 @@ class Library:
 
     def bfloat16(self, matrix: Dense) -> Linear:
         return partial(self._multiply, "bfloat16_matmul", matrix.values, matrix.shape, matrix.shape[1] * 4)  # float32
+
+    def in_8_bits(self, table: Tensor) -> Tables:
+        """Both uses of one copy, in which each 64 values share a scale. The width must be a multiple of that."""
+        (outputs, width), size = table.shape, self._functions.matrix_bytes
+        tiles = hardware.empty_on_huge_pages((size(outputs, width, _INT8),), torch.uint8)
+        for start in range(0, outputs, _ROWS_AT_ONCE):
+            rows = table[start : start + _ROWS_AT_ONCE].float()
+            self._run("pack_bytes", [rows, tiles[size(start, width, _INT8) :]], *rows.shape)
+
+        def embeddings(token_ids: Tensor) -> Tensor:
+            if not all(0 <= token_id < outputs for token_id in token_ids.tolist()):  # C would read anywhere
+                raise IndexError("a token id is not in the vocabulary")
+            rows = torch.empty(len(token_ids), width, dtype=self.dtype)
+            self._run("rows_of_bytes", [tiles, token_ids, rows], *rows.shape)
+            return rows
+
+        return Tables(embeddings, self._of_tiles(tiles, (outputs, width, _INT8)))
 
     def add_norm(self, stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         rows, width = stream.shape
@@ -84,13 +111,23 @@ class Library:
         rows, heads, dim = queries.shape
         kv_heads, output = cache.shape[2] // 2, queries.new_empty(rows, heads, dim)
         tensors = [queries, cache, tables, positions, output]
-        self._run("paged_attention", tensors, *tables.shape, kv_heads, heads // kv_heads, dim)
+        self._run("decode_attention", tensors, *tables.shape, kv_heads, heads // kv_heads, dim)
+        return output
+
+    def prompt_attention(self, queries: Tensor, cache: Tensor, chunks: Chunks) -> Tensor:
+        _, heads, dim = queries.shape
+        kv_heads, output = cache.shape[2] // 2, queries.new_empty(queries.shape)
+        sizes = len(chunks.runs), chunks.RUN, chunks.tables.shape[1], kv_heads, heads // kv_heads, dim
+        self._run("prompt_attention", [queries, cache, chunks.tables, chunks.runs, output], *sizes)
         return output
 
     def _packed(self, tensors: list[Tensor | None], sizes: tuple[int, ...]) -> Linear:
         """The layer holds the same 4 bits in another order, so the matrix can go."""
         tiles = hardware.empty_on_huge_pages((self._functions.matrix_bytes(*sizes),), torch.uint8)
         self._run("pack", [*tensors, tiles], *sizes)
+        return self._of_tiles(tiles, sizes)
+
+    def _of_tiles(self, tiles: Tensor, sizes: tuple[int, ...]) -> Linear:
         return partial(self._multiply, "packed_matmul", tiles, sizes, self._functions.scratch_bytes(1, sizes[1]))
 
     def _multiply(self, kernel: str, weights: Tensor, sizes: tuple[int, ...], row_scratch: int, x: Tensor) -> Tensor:

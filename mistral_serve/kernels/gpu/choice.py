@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mistral_serve.kernels import JOBS, Kernels, Projection
+from mistral_serve.kernels import JOBS, Kernels, Projection, Tables, plain_tables
 from mistral_serve.kernels.check import Probes
 from mistral_serve.kernels.gpu.borrowed import borrow
 from mistral_serve.kernels.gpu.heat import RACED, Heat, Shape
@@ -39,8 +39,7 @@ def gpu_kernels(
     race = _new_race(config, settings, device, dtype)
     with_triton = settings.custom_kernels and _triton_imports()
     with_products = with_triton and hardware.card(device).generation >= 8  # Triton leaves a T4's tensor cores unused
-    entrants = _fused_kernels() if with_triton else {}
-    entrants = {name: kernel for name, kernel in entrants.items() if with_products or "attention" not in name}
+    entrants = _fused_kernels(with_products) if with_triton else {}
     fused = _choose_operations(race, entrants, Probes(config, device, dtype, PROBED_BLOCKS))
     held = held_format(config, settings.quantization)
     shapes = [shape for shape in config.matrix_shapes.values() if held.name in RACED and not shape[1] % BLOCK]
@@ -55,8 +54,6 @@ def gpu_kernels(
     names["matmul"] = "+".join(sorted(kinds)) or "torch"
 
     def projection(matrix: Matrix) -> Projection:
-        if matrix.shape == (config.vocabulary_size, config.width) and ours:
-            return Projection(partial(_in_equal_parts, matrix))
         if matrix.layout != held.name or matrix.shape not in copy_bytes:
             return Projection(matrix.matmul)
         if matrix.shape in borrowed:
@@ -70,12 +67,17 @@ def gpu_kernels(
         fused[operation] = _guarded(JOBS[operation], kernel, getattr(Kernels(), operation), "torch", names)
     cheap = all(choice.extra_rows_are_cheap for choice in borrowed.values())
     apart = bool(ours) and "decode_attention" in fused
-    return Kernels(projection, **fused, extra_rows_are_cheap=cheap, prompts_apart=apart, names=names)
+    tables = _steady_tables if ours else plain_tables
+    return Kernels(projection, tables, **fused, extra_rows_are_cheap=cheap, prompts_apart=apart, names=names)
 
 
-def _in_equal_parts(head: Matrix, x: torch.Tensor) -> torch.Tensor:
+def _steady_tables(embeddings: torch.Tensor, head: torch.Tensor) -> Tables:
+    return Tables.of(embeddings, partial(_in_equal_parts, head))
+
+
+def _in_equal_parts(head: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """cuBLAS orders its sums by the number of rows, so it always gets as many. The time goes to reading the head."""
-    parts = [head.matmul(part) for part in F.pad(x, (0, 0, 0, -len(x) % HEAD_ROWS)).split(HEAD_ROWS)]
+    parts = [F.linear(part, head) for part in F.pad(x, (0, 0, 0, -len(x) % HEAD_ROWS)).split(HEAD_ROWS)]
     return (parts[0] if len(parts) == 1 else torch.cat(parts))[: len(x)]
 
 
@@ -135,11 +137,12 @@ def _repeated(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     return lambda: [work() for _ in range(TIMED_CALLS)][-1]
 
 
-def _fused_kernels() -> dict[str, Any]:
+def _fused_kernels(with_products: bool) -> dict[str, Any]:
     from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
     from mistral_serve.kernels.gpu.paged_attention import paged_attention, prompt_attention
 
-    return dict(zip(JOBS, (add_norm, rope_and_store, swiglu, paged_attention, prompt_attention), strict=True))
+    attention = {"decode_attention": paged_attention, "prompt_attention": prompt_attention} if with_products else {}
+    return {"add_norm": add_norm, "rope_and_store": rope_and_store, "swiglu": swiglu, **attention}
 
 
 def _triton_imports() -> bool:
