@@ -1,13 +1,7 @@
-"""What a grammar costs: tokens/s with and without one, for the same questions and the same number of tokens.
-
-python -m benchmarks.constrained
-
-A schema also adds its outline to the prompt. One contender reads that with no grammar, to tell the two costs apart.
-"""
+"""What a schema costs or saves: tokens/s from the first token on, beside free text of the same length and prompt."""
 
 import argparse
-import statistics
-import time
+from statistics import median
 from typing import Any
 
 import torch
@@ -15,62 +9,79 @@ import torch
 from benchmarks.common import hardware_name, print_table
 from mistral_serve import LLM, Settings
 from mistral_serve.chat.grammar.outline import instruction
+from mistral_serve.engine.guessing import Guessing
 from testbed import models
 
-FIELDS = {
+
+def record(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+CHECKS = [
+    "is_the_invoice_already_paid", "has_a_purchase_order_number", "mentions_a_late_payment_fee",
+    "is_addressed_to_a_company", "includes_value_added_tax", "lists_more_than_one_product",
+    "is_signed_by_the_supplier", "needs_a_managers_approval",
+]  # fmt: skip
+CITY = {
     "name": {"type": "string"},
     "country": {"type": "string", "pattern": "^[A-Z]{2}$"},
     "size": {"enum": ["small", "medium", "large"]},
     "population": {"type": "integer", "minimum": 0, "maximum": 50_000_000},
 }
-# So many cities that no reply ends early, and every contender keeps a full batch to the last step.
-CITIES = {
-    "type": "array",
-    "items": {"type": "object", "properties": FIELDS, "required": list(FIELDS)},
-    "minItems": 1000,
-}
-# The messages before the question, and the options.
-CONTENDERS: dict[str, tuple[list[Any], dict[str, Any]]] = {
-    "unconstrained": ([], {"ignore_eos": True}),
-    "the outline alone": ([{"role": "system", "content": instruction(CITIES)}], {"ignore_eos": True}),
-    "JSON Schema": ([], {"json_schema": CITIES}),
+TASKS = {
+    "Eight long keys with booleans": (
+        "Check invoice {}: ACME Ltd owes 120 euros with tax for two chairs.",
+        record({key: {"type": "boolean"} for key in CHECKS}),
+    ),
+    "A list of short records": ("List {} cities as JSON.", {"type": "array", "items": record(CITY), "minItems": 1000}),
 }
 
 
-def tokens_per_second(llm: LLM, callers: int, tokens: int, contender: str) -> float:
-    before, options = CONTENDERS[contender]
-    prompts = [[*before, {"role": "user", "content": f"List {index + 20} cities as JSON."}] for index in range(callers)]
-    start = time.perf_counter()
-    streams = [llm.stream(prompt, max_tokens=tokens, temperature=0, **options) for prompt in prompts]
-    made = sum(len(stream.result().token_ids) for stream in streams)
-    assert made == callers * tokens
-    return made / (time.perf_counter() - start)
+def answer(llm: LLM, prompts: list[list[Any]], **options: Any) -> tuple[float, list[list[int]]]:
+    """Tokens/s, and the tokens. The prompts are cached first, so that the callers start together."""
+    for prompt in prompts:
+        llm.chat(prompt, **options | {"max_tokens": 1})
+    streams = [llm.stream(prompt, temperature=0, **options) for prompt in prompts]
+    replies = [stream.result().token_ids for stream in streams]
+    moments = [moment for stream in streams for moment in stream.timings.tokens]
+    return (len(moments) - len(prompts)) / (max(moments) - min(moments)), replies
+
+
+def compare(llm: LLM, question: str, schema: dict[str, Any], callers: int, tokens: int) -> list[float]:
+    """Free text, the schema with a pass for each token, and the schema as it is served."""
+    assert llm._engine.engine
+    scheduler, speeds, replies = llm._engine.engine.scheduler, [], []
+    prompts = [[{"role": "user", "content": question.format(20 + index)}] for index in range(callers)]
+    for guessing in (Guessing(), scheduler.guessing):
+        scheduler.guessing = guessing
+        speed, token_ids = answer(llm, prompts, json_schema=schema, max_tokens=tokens)
+        speeds.append(speed)
+        replies.append(token_ids)
+    assert replies[0] == replies[1]
+    outlined = [[{"role": "system", "content": instruction(schema)}, *prompt] for prompt in prompts]
+    return [answer(llm, outlined, ignore_eos=True, max_tokens=len(replies[0][0]))[0], *speeds]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a hub id or a folder (default: the transplant)")
-    parser.add_argument("--callers", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=48, help="in each reply")
-    parser.add_argument("--rounds", type=int, default=5, help="the contenders take turns, and the median counts")
+    parser.add_argument("--callers", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--tokens", type=int, default=128, help="the most in a reply")
+    parser.add_argument("--rounds", type=int, default=3, help="the contenders take turns, and the median counts")
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    # Neither shortcut may favour one side: JSON repeats itself more than prose does.
-    settings = Settings(model=args.model or str(models.transplant()), prefix_cache=False, prompt_lookup=False)
-    speeds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    with LLM(settings) as llm:
-        tokens_per_second(llm, args.callers, 2, "unconstrained")  # warms up the model, not the grammar
-        for _ in range(args.rounds):
-            for name in CONTENDERS:
-                speeds[name].append(tokens_per_second(llm, args.callers, args.tokens, name))
+    rows = []
+    # With no prompt lookup, since JSON repeats itself more than prose does.
+    with LLM(Settings(model=args.model or str(models.transplant()), prompt_lookup=False)) as llm:
+        for task, (question, schema) in TASKS.items():
+            for callers in args.callers:
+                rounds = [compare(llm, question, schema, callers, args.tokens) for _ in range(args.rounds)]
+                free, *others = map(median, zip(*rounds, strict=True))
+                rows.append([task, callers, f"{free:.1f}", *(f"{speed / free:.2f}" for speed in others)])
 
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    print(f"{hardware_name()}; {args.callers} callers, {args.tokens} tokens each, median of {args.rounds}\n")
-    print_table(
-        ["Replies", "Tokens/s", "Of unconstrained"],
-        [[name, f"{speed:.1f}", f"{speed / medians['unconstrained']:.0%}"] for name, speed in medians.items()],
-    )
+    print(f"{hardware_name()}; the median of {args.rounds}\n")
+    print_table(["Schema", "Callers", "Free text, tokens/s", "Times that, with a pass for each token", "Ours"], rows)
 
 
 if __name__ == "__main__":

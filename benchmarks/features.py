@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from benchmarks.common import MiB, PeakMemory, hardware_name, in_new_process, print_table
-from mistral_serve import LLM, Settings
+from mistral_serve import LLM, ChatRequest, Settings
+from mistral_serve.engine.guessing import Guessing
 from mistral_serve.engine.step import Engine
 from testbed import engines, models, pictures
 
@@ -53,22 +54,28 @@ def prefix() -> None:
 
 
 def lookup() -> None:
-    """Whole greedy replies with and without prompt lookup, in alternation, their prompts' time included."""
+    """Whole replies with and without prompt lookup, in alternation, their prompts' time included."""
     rows = []
     with LLM(Settings(model=str(models.transplant()), kv_cache_tokens=2048, prefix_cache=False)) as llm:
         assert llm._engine.engine
         scheduler = llm._engine.engine.scheduler
-        shortest_match = scheduler.shortest_match
-        for task, conversations in (
-            ("copying", [COPYING]),
-            ("other", [[{"role": "user", "content": q}] for q in OTHER]),
+        ways = {True: scheduler.guessing, False: Guessing()}
+        questions = [[{"role": "user", "content": question}] for question in OTHER]
+        for task, conversations, at_once, temperature in (
+            ("copying", [COPYING], 1, 0),
+            ("copying, sampled", [COPYING], 1, 0.15),
+            ("copying, 4 at once", [COPYING], 4, 0),
+            ("open questions", questions, 1, 0),
+            ("open questions, 4 at once", questions[:1], 4, 0.7),
         ):
+            options = {"max_tokens": 80, "temperature": temperature}
+            groups = [[ChatRequest(messages=c, seed=n, **options) for n in range(at_once)] for c in conversations]
             seconds: dict[bool, list[float]] = {False: [], True: []}
             replies = {}
-            for guessing in (False, True) * 5:
-                scheduler.shortest_match = shortest_match if guessing else None
+            for guessing in (False, True) * 3:
+                scheduler.guessing = ways[guessing]
                 began = time.perf_counter()
-                replies[guessing] = [llm.chat(c, max_tokens=80, temperature=0).token_ids for c in conversations]
+                replies[guessing] = [reply.token_ids for group in groups for reply in llm.map(group)]
                 seconds[guessing].append(time.perf_counter() - began)
             plain, guessed = (sum(map(len, replies[key])) / median(seconds[key]) for key in (False, True))
             rows.append(

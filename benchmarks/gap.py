@@ -43,7 +43,7 @@ class SleepingDevice:
 def main() -> None:
     # Here, so that the client's process, which imports this module, stays light.
     from benchmarks.common import hardware_name, print_table
-    from mistral_serve.engine import sampling
+    from mistral_serve.engine.sampling import Sample
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 64])
@@ -51,30 +51,30 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=150, help="in each answer")
     args = parser.parse_args()
     settings = Settings(model=str(models.miniature()), device="cpu", prompt_lookup=False)
-    report = sampling.report
+    read = Sample.read
 
-    def report_when_done(*drawn: Any) -> Any:
+    def read_when_done(sample: Sample) -> Any:
         device.wait()
-        return report(*drawn)
+        return read(sample)
 
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
         LLM(settings) as llm,
         serving(llm) as url,
-        mock.patch.object(sampling, "report", report_when_done),
+        mock.patch.object(Sample, "read", read_when_done),
     ):
         engine: Any = llm._engine.engine
         engine.runner = device = SleepingDevice(engine.runner.decoder, args.step / 1000)
 
-        def gap(streams: int, wakes_after_launch: bool) -> str:
-            device.gaps, device.queues_work = [], wakes_after_launch
+        def gap(streams: int, overlapped: bool) -> str:
+            device.gaps, device.queues_work = [], overlapped
             client.submit(http_speed, url, settings.model, conversations(streams, 0), args.tokens).result()
             return f"{1000 * mean(seconds for rows, seconds in device.gaps if rows == streams):.2f}"
 
         rows = [[streams, gap(streams, False), gap(streams, True)] for streams in args.streams]
 
     print(f"The mean gap in milliseconds between steps of {args.step:g}, through HTTP, on {hardware_name()}\n")
-    print_table(["Streams", "If readers were woken before the launch", "Ours"], rows)
+    print_table(["Streams", "If text were read and sent before the launch", "Ours"], rows)
 
 
 if __name__ == "__main__":

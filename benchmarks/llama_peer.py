@@ -1,6 +1,7 @@
 """llama.cpp on the tenth, through its C interface. It is no dependency: pip install llama-cpp-python gguf"""
 
 import ctypes
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from benchmarks import tenth
 from mistral_serve.checkpoint.files import StoredTensors
 from mistral_serve.schemas.model_config import name_of
-from testbed import models
+from testbed import engines, models
 
 QUANTIZATIONS = ("Q4_0", "Q4_K_M")
 _NAMES = {
@@ -23,6 +24,17 @@ _NAMES = {
 
 def gguf_file(quantization: str) -> Path:
     return models.built("tenth-gguf", _quantize) / f"{quantization}.gguf"
+
+
+def saved_context(tokens: int) -> Path:
+    """One stream's cache after so many tokens. It fits either quantization."""
+
+    def compute(folder: Path) -> None:
+        llama = Llama(QUANTIZATIONS[0], os.cpu_count() or 1, 1, 2 * tokens)
+        llama.start([engines.random_ids(tokens, vocabulary=tenth.VOCABULARY)])
+        (folder / "state").write_bytes(llama.state())
+
+    return models.built(f"tenth-context-{tokens}", compute) / "state"
 
 
 def _quantize(folder: Path) -> None:
@@ -87,13 +99,26 @@ class Llama:
         context.n_ctx, context.n_seq_max = cache_tokens, streams
         context.n_threads = context.n_threads_batch = threads
         self._context = llama.llama_init_from_model(model, context)
-        self._batch = llama.llama_batch_init(context.n_ubatch, 0, 1)
+        self._batch = llama.llama_batch_init(context.n_batch, 0, 1)
         self._sequences: list[list[int]] = []
 
     def start(self, prompts: list[list[int]]) -> None:
         self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), True)
         self._sequences = [list(prompt) for prompt in prompts]
         self._extend([0] * len(prompts))
+
+    def resume(self, streams: int, context: int) -> None:
+        state = saved_context(context).read_bytes()
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+        for number in range(streams):
+            if not self._llama.llama_state_seq_set_data(self._context, buffer, len(state), number):
+                raise RuntimeError("llama.cpp did not take the saved cache")
+        self._sequences = [engines.random_ids(context + 1, seed, tenth.VOCABULARY) for seed in range(streams)]
+
+    def state(self) -> bytes:
+        buffer = (ctypes.c_uint8 * self._llama.llama_state_seq_get_size(self._context, 0))()
+        self._llama.llama_state_seq_get_data(self._context, buffer, len(buffer), 0)
+        return bytes(buffer)
 
     def step(self) -> None:
         self._extend([len(sequence) - 1 for sequence in self._sequences])

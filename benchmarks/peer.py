@@ -15,12 +15,16 @@ from mistral_serve import Settings
 from testbed import engines
 
 STREAMS, PROMPT_TOKENS, CACHE_TOKENS = 8, 256, 4096
+CONTEXT, LONG_CACHE_TOKENS = 2000, STREAMS * 2048
 OURS = "mistral-serve"
 
 
 class Contender(Protocol):
     def start(self, prompts: list[list[int]]) -> None:
         """Compute the prompts, up to each one's first token."""
+
+    def resume(self, streams: int, context: int) -> None:
+        """Give each stream so many tokens in a cache of its own. Computing them would take most of an hour."""
 
     def step(self) -> None:
         """One more greedy token for each."""
@@ -29,10 +33,10 @@ class Contender(Protocol):
 class Ours:
     """With no prefix cache and no prompt lookup, which would profit from the benchmark's repeats."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cache_tokens: int) -> None:
         torch.set_num_threads(threads)
         options = {"quantization": "nf4", "dtype": "auto", "prefix_cache": False, "prompt_lookup": False}
-        self._engine = engines.engine_for(tenth.prepared(), kv_cache_tokens=CACHE_TOKENS, **options)
+        self._engine = engines.engine_for(tenth.prepared(), kv_cache_tokens=cache_tokens, **options)
 
     def start(self, prompts: list[list[int]]) -> None:
         for sequence in self._engine.scheduler.running:
@@ -41,31 +45,53 @@ class Ours:
         while not all(sequence.generated for sequence in sequences):
             self._engine.step()
 
+    def resume(self, streams: int, context: int) -> None:
+        for layer in self._engine.runner.cache:
+            layer.normal_()
+        for seed in range(streams):
+            engines.submit(self._engine, engines.random_ids(context + 1, seed, tenth.VOCABULARY), PROMPT_TOKENS)
+        self._engine.scheduler.plan()  # which gives them their blocks
+        assert len(self._engine.scheduler.running) == streams
+        for sequence in self._engine.scheduler.running:
+            sequence.computed = context
+
     def step(self) -> None:
         self._engine.step()
 
 
 @dataclass(frozen=True)
 class Result:
-    rates: list[float]  # tokens/s of one stream, of STREAMS, and of a prompt
+    rates: list[float]  # tokens/s of one stream, of STREAMS, of a prompt, and of STREAMS after CONTEXT tokens each
     added_mib: float  # resident, beyond what the process held before it loaded the model
+
+
+def load(name: str, threads: int, cache_tokens: int) -> Contender:
+    return Ours(threads, cache_tokens) if name == OURS else llama_peer.Llama(name, threads, STREAMS, cache_tokens)
+
+
+def steps_per_second(contender: Contender, steps: int) -> float:
+    contender.step()
+    began = time.perf_counter()
+    for _ in range(steps):
+        contender.step()
+    return steps / (time.perf_counter() - began)
 
 
 def measure(name: str, threads: int, steps: int) -> Result:
     before = psutil.Process().memory_info().rss
-    contender: Contender = Ours(threads) if name == OURS else llama_peer.Llama(name, threads, STREAMS, CACHE_TOKENS)
-    rates = []
+    contender, rates = load(name, threads, CACHE_TOKENS), []
     for streams in (1, STREAMS):
         contender.start([engines.random_ids(4, seed, tenth.VOCABULARY) for seed in range(streams)])
-        contender.step()
-        began = time.perf_counter()
-        for _ in range(steps):
-            contender.step()
-        rates.append(streams * steps / (time.perf_counter() - began))
+        rates.append(streams * steps_per_second(contender, steps))
     began = time.perf_counter()
     contender.start([engines.random_ids(PROMPT_TOKENS, vocabulary=tenth.VOCABULARY)])
     rates.append(PROMPT_TOKENS / (time.perf_counter() - began))
-    return Result(rates, (psutil.Process().memory_info().rss - before) / MiB)
+    added = psutil.Process().memory_info().rss - before
+
+    del contender
+    contender = load(name, threads, LONG_CACHE_TOKENS)
+    contender.resume(STREAMS, CONTEXT)
+    return Result([*rates, STREAMS * steps_per_second(contender, steps)], added / MiB)
 
 
 def memory_after_start() -> list[str]:
@@ -88,21 +114,21 @@ def memory_after_start() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    parser.add_argument("--steps", type=int, default=16, help="of decoding, in each round")
+    parser.add_argument("--steps", type=int, default=8, help="of decoding, in each round")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     args = parser.parse_args()
 
     tenth.prepared()
-    llama_peer.gguf_file(llama_peer.QUANTIZATIONS[0])
+    in_new_process(llama_peer.saved_context, CONTEXT)
     cases = [(name, threads) for threads in args.threads for name in (*llama_peer.QUANTIZATIONS, OURS)]
     # In turns, so that a change in the machine's load meets all alike.
     rounds = [{case: in_new_process(measure, *case, args.steps) for case in cases} for _ in range(args.rounds)]
-    rates = {case: [median(results[case].rates[at] for results in rounds) for at in range(3)] for case in cases}
+    rates = {case: [median(results[case].rates[at] for results in rounds) for at in range(4)] for case in cases}
 
     rows = []
     for name, threads in cases:
         own = rates[name, threads]
-        best = [max(rates[peer, threads][at] for peer in llama_peer.QUANTIZATIONS) for at in range(3)]
+        best = [max(rates[peer, threads][at] for peer in llama_peer.QUANTIZATIONS) for at in range(4)]
         rows.append(
             [
                 name if name == OURS else f"llama.cpp, {name}",
@@ -114,7 +140,7 @@ def main() -> None:
             ]
         )
     print(f"A tenth of the 24B model on {hardware_name()}; llama-cpp-python {llama_peer.library().__version__}\n")
-    work = f"Tokens/s: 1 stream / {STREAMS} streams / a prompt of {PROMPT_TOKENS}"
+    work = f"Tokens/s: 1 stream / {STREAMS} streams / a prompt of {PROMPT_TOKENS} / {STREAMS} after {CONTEXT}"
     print_table(["", "Threads", work, "Over llama.cpp's best", "Prompt, over the first row's threads", "MiB"], rows)
     header = ["Stored weights, MiB", "Cache", "Libraries", "Resident after start", "Over their sum"]
     print_table(header, [in_new_process(memory_after_start)])

@@ -12,8 +12,9 @@ for name in [name for name in os.environ if name.startswith("MISTRAL_SERVE_")]:
 os.environ.update(
     DO_NOT_TRACK="true", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"
 )
+os.environ["OMP_WAIT_POLICY"] = "passive"  # some tests ask for more threads than there are cores
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # the workers fill the cores, and OpenMP's idle threads spin
+    os.environ["OMP_NUM_THREADS"] = "1"  # the workers fill the cores
 
 try:
     from hypothesis import settings
