@@ -1,7 +1,6 @@
 """llama.cpp on the tenth, through its C interface. It is no dependency: pip install llama-cpp-python gguf"""
 
 import ctypes
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -26,15 +25,15 @@ def gguf_file(quantization: str) -> Path:
     return models.built("tenth-gguf", _quantize) / f"{quantization}.gguf"
 
 
-def saved_context(tokens: int) -> Path:
-    """One stream's cache after so many tokens. It fits either quantization."""
+def saved_context(streams: int, tokens: int) -> Path:
+    """One stream's cache after so many tokens. It fits either quantization, and each of so many streams."""
 
     def compute(folder: Path) -> None:
-        llama = Llama(QUANTIZATIONS[0], os.cpu_count() or 1, 1, 2 * tokens)
+        llama = Llama(QUANTIZATIONS[0], 1, streams, streams * (tokens + 48))
         llama.start([engines.random_ids(tokens, vocabulary=tenth.VOCABULARY)])
         (folder / "state").write_bytes(llama.state())
 
-    return models.built(f"tenth-context-{tokens}", compute) / "state"
+    return models.built(f"tenth-context-{streams}-{tokens}", compute) / "state"
 
 
 def _quantize(folder: Path) -> None:
@@ -108,7 +107,7 @@ class Llama:
         self._extend([0] * len(prompts))
 
     def resume(self, streams: int, context: int) -> None:
-        state = saved_context(context).read_bytes()
+        state = saved_context(streams, context).read_bytes()
         buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
         for number in range(streams):
             if not self._llama.llama_state_seq_set_data(self._context, buffer, len(state), number):

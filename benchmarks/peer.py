@@ -119,7 +119,7 @@ def main() -> None:
     args = parser.parse_args()
 
     tenth.prepared()
-    in_new_process(llama_peer.saved_context, CONTEXT)
+    in_new_process(llama_peer.saved_context, STREAMS, CONTEXT)
     cases = [(name, threads) for threads in args.threads for name in (*llama_peer.QUANTIZATIONS, OURS)]
     # In turns, so that a change in the machine's load meets all alike.
     rounds = [{case: in_new_process(measure, *case, args.steps) for case in cases} for _ in range(args.rounds)]

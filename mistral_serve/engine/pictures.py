@@ -37,6 +37,8 @@ class Pictures:
 
     def work_on(self, images: list[PromptImage]) -> PictureWork | None:
         """Bring one of these pictures nearer to its embeddings, and drop all others. None if none has pixels yet."""
+        if not (images or self._pixels):
+            return None
         self._keep_only({image.digest for image in images})
         for image in images:
             if image.digest in self._remembered:

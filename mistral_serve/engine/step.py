@@ -37,7 +37,6 @@ class Engine:
     pictures: Pictures | None  # if the model can see
     _to_deliver: list[Sequence] = field(default_factory=list)
 
-    @torch.no_grad()
     def step(self) -> bool:
         """False if nothing could be done, until a request arrives or a picture has been decoded."""
         self._drop_cancelled()

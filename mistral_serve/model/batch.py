@@ -1,7 +1,9 @@
 """From the parts of many sequences to the tensors of one forward pass."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +22,7 @@ GATHERED_TOKENS = 1 << 16  # the most that one gather copies: 256 MiB at the rea
 Attend = Callable[[Tensor, Tensor], Tensor]  # queries [tokens, heads, dim] and a layer's cache, to the queries' shape
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Consecutive tokens of one sequence. Those before `start` are in the cache already."""
 
     token_ids: list[int]
@@ -56,14 +57,17 @@ class Batch:
 
 def decode_inputs(spans: list[Span], rows: int) -> np.ndarray:
     """A row for each token, padded to `rows`. A padding row reads and writes the padding block."""
-    inputs = np.full((rows, TABLE + blocks_for(max(span.end for span in spans))), PADDING_BLOCK, dtype=np.int64)
-    row = 0
+    # The device waits for this, and NumPy would take longer over each row than an array takes over all.
+    width, inputs = blocks_for(max([span.end for span in spans])), array("q")
+    padding = array("q", [PADDING_BLOCK])
     for span in spans:
-        table = span.table[: blocks_for(span.end)]
+        table = array("q", span.table[:width])
+        table += padding * (width - len(table))
         for position, token_id in enumerate(span.token_ids, span.start):
-            inputs[row, : TABLE + len(table)] = [token_id, position, slot_of(table, position), *table]
-            row += 1
-    return inputs
+            inputs.extend((token_id, position, slot_of(span.table, position)))
+            inputs += table
+    inputs += padding * (rows * (TABLE + width) - len(inputs))
+    return np.ndarray((rows, TABLE + width), np.int64, inputs)
 
 
 def decode_batch(inputs: Tensor, kernels: Kernels) -> Batch:
