@@ -12,6 +12,7 @@ import torch
 from benchmarks import llama_peer, tenth
 from benchmarks.common import MiB, hardware_name, in_new_process, print_table
 from mistral_serve import Settings
+from mistral_serve.runtime.host import return_freed_memory
 from testbed import engines
 
 STREAMS, PROMPT_TOKENS, CACHE_TOKENS = 8, 256, 4096
@@ -62,7 +63,7 @@ class Ours:
 @dataclass(frozen=True)
 class Result:
     rates: list[float]  # tokens/s of one stream, of STREAMS, of a prompt, and of STREAMS after CONTEXT tokens each
-    added_mib: float  # resident, beyond what the process held before it loaded the model
+    added_mib: list[float]  # resident, beyond what the process held before loading: after the prompt, and at rest
 
 
 def load(name: str, threads: int, cache_tokens: int) -> Contender:
@@ -86,12 +87,14 @@ def measure(name: str, threads: int, steps: int) -> Result:
     began = time.perf_counter()
     contender.start([engines.random_ids(PROMPT_TOKENS, vocabulary=tenth.VOCABULARY)])
     rates.append(PROMPT_TOKENS / (time.perf_counter() - began))
-    added = psutil.Process().memory_info().rss - before
+    added = [psutil.Process().memory_info().rss - before]
+    return_freed_memory()  # as our server does when it is idle, which leaves the model and the cache
+    added.append(psutil.Process().memory_info().rss - before)
 
     del contender
     contender = load(name, threads, LONG_CACHE_TOKENS)
     contender.resume(STREAMS, CONTEXT)
-    return Result([*rates, STREAMS * steps_per_second(contender, steps)], added / MiB)
+    return Result([*rates, STREAMS * steps_per_second(contender, steps)], [size / MiB for size in added])
 
 
 def memory_after_start() -> list[str]:
@@ -135,13 +138,12 @@ def main() -> None:
                 threads,
                 " / ".join(f"{rate:.1f}" for rate in own),
                 " / ".join(f"{rate / other:.2f}" for rate, other in zip(own, best, strict=True)),
-                f"{own[2] / rates[name, args.threads[0]][2]:.2f}",
-                f"{median(results[name, threads].added_mib for results in rounds):,.0f}",
+                " / ".join(f"{median(each[name, threads].added_mib[at] for each in rounds):,.0f}" for at in range(2)),
             ]
         )
     print(f"A tenth of the 24B model on {hardware_name()}; llama-cpp-python {llama_peer.library().__version__}\n")
     work = f"Tokens/s: 1 stream / {STREAMS} streams / a prompt of {PROMPT_TOKENS} / {STREAMS} after {CONTEXT}"
-    print_table(["", "Threads", work, "Over llama.cpp's best", "Prompt, over the first row's threads", "MiB"], rows)
+    print_table(["", "Threads", work, "Over llama.cpp's best", "MiB after the prompt / at rest"], rows)
     header = ["Stored weights, MiB", "Cache", "Libraries", "Resident after start", "Over their sum"]
     print_table(header, [in_new_process(memory_after_start)])
 

@@ -107,7 +107,8 @@ def compare_predictions(folder: Path, scratch: Path, own_text: Path | None, othe
         for name, ours in our_folders(folder, scratch).items():
             yield name, predictions(matrices_of(ours), windows, dtype=exact["dtype"])
             if name == DEFAULT and exact["dtype"] != "auto":
-                yield "The same, on our CPU kernels", predictions(matrices_of(ours), windows)
+                yield "The same, on our CPU kernels", predictions(matrices_of(ours), windows, quantization="none")
+                yield "And with 8-bit tables and a 16-bit cache", predictions(matrices_of(ours), windows)
 
     rows, nearest = [["Unquantized", *[""] * (3 + len(sizes)), f"{F.nll_loss(truth, next_tokens).exp():.2f}"]], None
     for name, found in contenders():
@@ -117,7 +118,7 @@ def compare_predictions(folder: Path, scratch: Path, own_text: Path | None, othe
         nearest = means if nearest is None else nearest
         same, perplexity = (scores.argmax(1) == truth.argmax(1)).float().mean(), F.nll_loss(scores, next_tokens).exp()
         rows.append(
-            [name, f"{means[0]:.3f}", *(f"{x:.2f}" for x in means / nearest), f"{same:.1%}", f"{perplexity:.2f}"]
+            [name, f"{means[0]:.4f}", *(f"{x:.2f}" for x in means / nearest), f"{same:.1%}", f"{perplexity:.2f}"]
         )
     print(f"{len(truth):,} tokens\n")
     print_table(["", "KL divergence", "Of bitsandbytes'", *by_kind, "Same best token", "Perplexity"], rows)

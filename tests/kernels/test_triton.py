@@ -45,6 +45,7 @@ def run(script, home, *arguments):
             (
                 "tilings/bfloat16",
                 "faults/bfloat16",
+                "instructions/bfloat16",
                 "matmul/float16",
                 "int4/float16",
                 "fused/float16",

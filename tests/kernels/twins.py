@@ -1,11 +1,17 @@
 """Run by test_triton.py: each kernel, compiled for an A100 and run by `ptx`, against its twin."""
 
 import re
+import subprocess
 import sys
+import tempfile
+from collections import Counter
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 from mistral_serve.kernels import plain
 from mistral_serve.kernels.chunks import Chunks
@@ -19,6 +25,7 @@ from mistral_serve.quant import int4, nf4
 from testbed.engines import relative_error
 from tests.kernels import ptx
 
+INTEGER_PIPE = ("PRMT", "LOP3", "PLOP3", "SHF", "IADD3", "LEA", "ISETP", "SEL", "IMNMX", "MOV")
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
@@ -68,6 +75,29 @@ def check_tilings(dtype):
     for tilings in packed_matmul.TILINGS.values():
         for tiling in tilings:
             check_ragged_matmul(dtype, tiling)
+
+
+def integer_instructions_a_weight(matrix, dtype, tiling):
+    """In the machine code of the loop that multiplies. The integer pipe, not memory, would otherwise bound it."""
+    with ptx.interpreted() as launched, tempfile.NamedTemporaryFile() as cubin:
+        multiply(matrix, torch.randn(1, matrix.shape[1]).to(dtype), tiling)
+        Path(cubin.name).write_bytes(launched[-1].asm["cubin"])
+        dump = [Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump", "-sass", cubin.name]
+        sass = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    code = re.findall(r"/\*\w{4}\*/\s+(?:@\S+ )?(\w+)(.*);", sass)  # each takes 16 bytes
+    loops = (code[int(rest.split()[-1], 16) // 16 : end] for end, (name, rest) in enumerate(code) if name == "BRA")
+    counts = max((Counter(name for name, _ in loop) for loop in loops), key=lambda loop: loop["HMMA"])
+    weights = counts["HMMA"] * 16 * 8 * 16 / tiling.rows / 32  # of one thread
+    return sum(counts[name] for name in INTEGER_PIPE) / weights
+
+
+def check_instructions(dtype):
+    shape, generator = (16, 128), torch.Generator()
+    for matrix, most in [(nf4.random_matrix(shape, generator), 2.6), (int4.random_matrix(shape, 128, generator), 1.3)]:
+        for tiling in chain(*packed_matmul.TILINGS.values()):
+            found = integer_instructions_a_weight(matrix, dtype, tiling)
+            assert 0.5 < found <= most, (matrix.layout, tiling, found)
+            print(f"{matrix.layout}, {tiling}: {found:.2f}")
 
 
 def check_that_faults_are_caught(dtype):
@@ -134,6 +164,7 @@ if __name__ == "__main__":
         "matmul": check_matmul,
         "int4": check_int4,
         "tilings": check_tilings,
+        "instructions": check_instructions,
         "fused": check_fused,
         "attention": check_attention,
         "faults": check_that_faults_are_caught,

@@ -30,6 +30,7 @@ _SIGNATURES = {
     "prompt_attention": (None, [c_void_p] * 5 + [c_long] * 6 + [c_int]),
 }
 _NF4, _INT8 = 0, 8  # as tiles.h names them
+_KEPT_SCRATCH = 1 << 19  # bytes; a matmul that needs more takes so long that allocating them does not show
 _ROWS_AT_ONCE = 1024  # of a table, that are widened to be rounded; a whole number of tiles
 
 
@@ -57,7 +58,7 @@ class Library:
             "int4": self.int4,
             "bfloat16": self.bfloat16,
         }
-        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._scratch = torch.empty(_KEPT_SCRATCH, dtype=torch.uint8)
 
     def nf4(self, matrix: nf4.Matrix4bit) -> Linear:
         return self._packed([matrix.packed, matrix.absmax.bfloat16(), None], (*matrix.shape, _NF4))
@@ -137,10 +138,9 @@ class Library:
         rows, width = x.shape
         if width != sizes[1]:  # C would read past its end
             raise ValueError(f"a matrix with {sizes[1]} inputs was given {width}")
-        if self._scratch.nbytes < rows * row_scratch:
-            self._scratch = torch.empty(rows * row_scratch, dtype=torch.uint8)
-        y = x.new_empty(rows, sizes[0])
-        self._run(kernel, [weights, x, y, self._scratch], rows, *sizes)
+        y, needed = x.new_empty(rows, sizes[0]), rows * row_scratch
+        scratch = self._scratch if needed <= _KEPT_SCRATCH else torch.empty(needed, dtype=torch.uint8)
+        self._run(kernel, [weights, x, y, scratch], rows, *sizes)
         return y
 
     def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: float) -> None:

@@ -22,7 +22,7 @@ enum {
 
 // A tile as it is multiplied. Unpacking it once serves all rows.
 typedef struct {
-  const Bytes (*weights)[VECTORS];
+  Bytes weights[BLOCK / 4][VECTORS];
   Vector scales[2][VECTORS], zeros[2][VECTORS]; // int4 has them for each half of the block
 } Panel;
 
@@ -90,51 +90,63 @@ INLINE void fetch_ahead(const char *tiles, unsigned long index, long size, int t
   EACH(part, STREAMS) __builtin_prefetch(share + part * (WINDOW / STREAMS * size) + turn * LINE, 0, 2);
 }
 
-INLINE void unpack(const bool has_zeros, const char *tiles, long index, Bytes (*weights)[VECTORS]) {
-  const long size = has_zeros ? tile_bytes(BLOCK) : tile_bytes(NF4);
+INLINE void unpack_nibbles(const bool has_zeros, const char *tiles, long index, Panel *panel) {
+  const long size = tile_bytes(has_zeros ? BLOCK : NF4);
   const Tile *tile = (const Tile *)(tiles + index * size);
   for (int word = 0; word < BLOCK / 8; word++) {
     fetch_ahead(tiles, index, size, word);
     EACH(v, VECTORS) EACH(odd, 2) {
       const Bytes codes = nibbles(&tile->words[word][v * LANES], odd == has_zeros ? 4 : 0);
-      weights[2 * word + odd][v] = has_zeros ? codes : looked_up(NF4_BYTES, codes);
+      panel->weights[2 * word + odd][v] = has_zeros ? codes : looked_up(NF4_BYTES, codes);
     }
   }
-  if (!has_zeros) fetch_ahead(tiles, index, size, BLOCK / 8);
 }
 
-INLINE void widen_scales(const uint16_t *scales, Panel *panel) {
-  for (int i = 0; i < WIDTH; i++) ((float *)panel->scales)[i] = from_bfloat16(scales[i]);
+INLINE void unpack_nf4(const Tile *tiles, long index, Panel *panel) {
+  unpack_nibbles(false, (const char *)tiles, index, panel);
+  fetch_ahead((const char *)tiles, index, sizeof *tiles, BLOCK / 8);
+  for (int i = 0; i < WIDTH; i++) ((float *)panel->scales)[i] = from_bfloat16(tiles[index].scales[i]);
+}
+
+// `runs` are the strip's, and `start` is the tile's first input.
+INLINE void unpack_int4(const char *tiles, long index, const Run *runs, long length, long start, Panel *panel) {
+  unpack_nibbles(true, tiles, index, panel);
+  EACH(half, 2) {
+    const Run *run = runs + ((start + half * BLOCK / 2) >> __builtin_ctzl(length));
+    EACH(v, VECTORS) {
+      if (v * sizeof(Vector) % LINE == 0) __builtin_prefetch(&run[WINDOW][v * LANES], 0, 2);
+      panel->scales[half][v] = ((const Vector *)run)[v];
+      panel->zeros[half][v] = -__builtin_convertvector(((const Ints *)run)[v] & 15, Vector);
+    }
+  }
+}
+
+// The copy spaces out the requests to memory, of which a burst would be dropped.
+INLINE void unpack_int8(const ByteTile *tiles, long index, Panel *panel) {
+  for (int four = 0; four < BLOCK / 4; four++) {
+    fetch_ahead((const char *)tiles, index, sizeof *tiles, four);
+    EACH(v, VECTORS) panel->weights[four][v] = ((const Bytes *)tiles[index].weights[four])[v];
+  }
+  fetch_ahead((const char *)tiles, index, sizeof *tiles, BLOCK / 4);
+  for (int i = 0; i < WIDTH; i++) ((float *)panel->scales)[i] = from_bfloat16(tiles[index].scales[i]);
 }
 
 // One strip of outputs for `count` rows, whose pieces lie `rows` apart for each block.
 static void add_strip(const char *tiles, const Run *runs, long format, long strip, long blocks,
                       const Piece (*pieces)[PIECES], long rows, long count, Vector (*sums)[VECTORS]) {
-  Bytes unpacked[BLOCK / 4][VECTORS];
-  Panel panel = {unpacked};
+  _Alignas(LINE) Panel panel;
   for (long block = 0, index = strip * blocks; block < blocks; block++, index++, pieces += rows) {
-    if (format == NF4) {
-      unpack(false, tiles, index, unpacked);
-      widen_scales(((const Tile *)tiles)[index].scales, &panel);
-    } else if (format == INT8) {
-      EACH(turn, BLOCK / 4 + 1) fetch_ahead(tiles, index, sizeof(ByteTile), turn);
-      panel.weights = (const void *)((const ByteTile *)tiles)[index].weights;
-      widen_scales(((const ByteTile *)tiles)[index].scales, &panel);
-    } else {
-      unpack(true, tiles, index, unpacked);
-      EACH(half, 2) {
-        const Run *run = runs + ((block * BLOCK + half * BLOCK / 2) >> __builtin_ctzl(format));
-        EACH(v, VECTORS) {
-          if (v * sizeof(Vector) % LINE == 0) __builtin_prefetch(&run[WINDOW][v * LANES], 0, 2);
-          panel.scales[half][v] = ((const Vector *)run)[v];
-          panel.zeros[half][v] = -__builtin_convertvector(((const Ints *)run)[v] & 15, Vector);
-        }
-      }
-    }
-    if (format > INT8)
-      add_panel(true, &panel, pieces, count, sums);
+    if (format == NF4)
+      unpack_nf4((const Tile *)tiles, index, &panel);
+    else if (format == INT8)
+      unpack_int8((const ByteTile *)tiles, index, &panel);
     else
+      unpack_int4(tiles, index, runs, format, block * BLOCK, &panel);
+
+    if (format == NF4 || format == INT8)
       add_panel(false, &panel, pieces, count, sums);
+    else
+      add_panel(true, &panel, pieces, count, sums);
   }
 }
 
@@ -161,7 +173,7 @@ void packed_matmul(const char *tiles, const Element *x, Element *y, Piece (*piec
     for (long strip = 0; strip < strips(outputs); strip++)
       for (long top = 0; top < rows; top += MAX_ROWS) {
         const long first = strip * WIDTH, count = least(rows - top, MAX_ROWS), width = least(outputs - first, WIDTH);
-        Vector sums[MAX_ROWS][VECTORS] __attribute__((aligned(LINE)));
+        _Alignas(LINE) Vector sums[MAX_ROWS][VECTORS];
         memset(sums, 0, count * sizeof sums[0]);
         add_strip(tiles, runs + strip * runs_in(inputs, format), format, strip, blocks, pieces + top, rows, count, sums);
         for (long row = 0; row < count; row++)

@@ -104,8 +104,10 @@ def _lookup_ptx(dtype: torch.dtype, quarter: int) -> str:
         lines += ["shr.b32 other, codes, 1;", "and.b32 other, other, 0x44444444;", "or.b32 other, other, 0x32103210;"]
         lines += ["and.b32 codes, codes, 0x77777777;"]
         upper_by, join, multiply = "codes", "prmt.b32 {}, a, b, other;", "fma.rn.f16x2"
-    if quarter >= 2:
-        lines += ["shr.b32 codes, codes, 16;", "shr.b32 other, other, 16;"]
+    if (
+        quarter >= 2
+    ):  # The upper half, as a dot product with (0, 1). A shift would take the integer pipe, which is full.
+        lines += [f"dp2a.lo.u32.u32 {word}, {word}, 0x0100, 0;" for word in ("codes", "other")]
 
     # Of two constants, ptxas copies one into a register anew for each `prmt`. It keeps a word that it takes to vary.
     lines += ["mov.b32 a, %lanemask_lt;", "mov.b32 b, %lanemask_gt;", "and.b32 zero, a, b;"]
