@@ -8,7 +8,7 @@
 enum {
   TOKENS = 16, // in a block of the cache
   TILE = 32,   // keys and values that are widened at a time
-  KEYS = 8,    // that are scored at once, which is as many sums as the registers hold
+  SUMS = 8,    // that are worked on at once, so that none waits for itself
   PART = 32,   // of a run's tokens, those that one thread takes
   LINE = 64,   // of the CPU's cache, in bytes
 };
@@ -27,7 +27,7 @@ INLINE const Cached *key_at(const Cached *head, const int64_t *table, long posit
   return head + (table[position / TOKENS] * TOKENS + position % TOKENS) * 2 * heads.kv_heads * heads.dim;
 }
 
-// Into `padded` numbers, with zeros at the end. Blocks lie anywhere, so the CPU is told which comes `later`.
+// Into `padded` numbers, with zeros at the end. Blocks lie anywhere, so the CPU is told which head comes `later`.
 INLINE void widen_head(const Cached *head, const Cached *later, float *wide, long dim, long padded) {
   for (long i = 0; i < dim; i += LINE / sizeof *head) __builtin_prefetch(later + i, 0, 2);
 #pragma omp simd
@@ -35,12 +35,22 @@ INLINE void widen_head(const Cached *head, const Cached *later, float *wide, lon
   for (long i = dim; i < padded; i++) wide[i] = 0;
 }
 
-// `queries` is [dim], and `keys` is [count][padded], with zeros up to a multiple of KEYS.
-INLINE void score(const Vector *queries, const float *keys, long count, long dim, long padded, Vector *scores) {
-  for (long first = 0; first < count; first += KEYS, keys += KEYS * padded) {
-    Vector sums[KEYS] = {0};
-    for (long i = 0; i < dim; i++) EACH(k, KEYS) sums[k] = fused_lanes(queries[i], spread(keys[k * padded + i]), sums[k]);
-    EACH(k, KEYS) scores[first + k] = sums[k];
+// `queries` is [vectors][dim], and `keys` is [count][padded], with zeros up to a multiple of SUMS.
+INLINE void score(const int vectors, const Vector *queries, const float *keys, long count, long dim, long padded,
+                  Vector (*scores)[TILE + 1]) {
+  for (long first = 0; first < count; first += SUMS / vectors) {
+    Vector sums[2][SUMS] = {0}, own[2];
+    for (long i = 0; i < dim; i++) {
+      EACH(v, vectors) {
+        own[v] = queries[v * dim + i];
+        PIN(own[v]);
+      }
+      EACH(k, SUMS / vectors) {
+        const Vector key = spread(keys[(first + k) * padded + i]);
+        EACH(v, vectors) sums[v][k] = fused_lanes(own[v], key, sums[v][k]);
+      }
+    }
+    EACH(v, vectors) EACH(k, SUMS / vectors) scores[v][first + k] = sums[v][k];
   }
 }
 
@@ -50,7 +60,8 @@ INLINE Vector chosen(Ints where, Vector yes, Vector no) { return (Vector)((where
 // query's position gets exactly 0, and a tile of such keys a factor of exactly 1.
 INLINE Vector weigh(Vector *scores, int start, long count, Softmax *softmax) {
   Vector peaks = softmax->peaks;
-  for (int k = 0; k < count; k++) peaks = chosen((start + k <= softmax->positions) & (scores[k] > peaks), scores[k], peaks);
+  for (int k = 0; k < count; k++)
+    peaks = chosen((start + k <= softmax->positions) & (scores[k] > peaks), scores[k], peaks);
   for (int k = 0; k < count; k++) scores[k] -= peaks;
   scores[count] = softmax->peaks - peaks;
 #pragma omp simd
@@ -68,8 +79,11 @@ INLINE void add_values(const float *weights, const float *decays, const Vector *
   for (long i = 0; i < length; i += 2) {
     Vector sums[4][2];
     EACH(q, 4) EACH(v, 2) sums[q][v] = weighted[q * length + i + v] * decays[q];
-    for (long k = 0; k < count; k++)
-      EACH(q, 4) EACH(v, 2) sums[q][v] = fused_lanes(spread(weights[k * LANES + q]), values[k * length + i + v], sums[q][v]);
+    for (long k = 0; k < count; k++) {
+      Vector own[2] = {values[k * length + i], values[k * length + i + 1]};
+      EACH(v, 2) PIN(own[v]);
+      EACH(q, 4) EACH(v, 2) sums[q][v] = fused_lanes(spread(weights[k * LANES + q]), own[v], sums[q][v]);
+    }
     EACH(q, 4) EACH(v, 2) weighted[q * length + i + v] = sums[q][v];
   }
 }
@@ -80,7 +94,8 @@ static void attend(const Element *queries, const Cached *cache, const int64_t *t
   const long dim = heads.dim, length = (dim + 2 * LANES - 1) / (2 * LANES) * 2, padded = length * LANES;
   const long count = (end - start) * heads.group, vectors = (count + LANES - 1) / LANES;
   const long kv_width = heads.kv_heads * dim;
-  _Alignas(LINE) Vector scaled[vectors][dim], weighted[vectors * LANES][length], keys[TILE][length], values[TILE][length];
+  _Alignas(LINE) Vector scaled[vectors][dim], weighted[vectors * LANES][length];
+  _Alignas(LINE) Vector keys[TILE][length], values[TILE][length];
   Softmax softmax[vectors];
   long places[vectors * LANES]; // spare lanes repeat the last query
 
@@ -102,16 +117,22 @@ static void attend(const Element *queries, const Cached *cache, const int64_t *t
       widen_head(key, later, (float *)keys[k], dim, padded);
       widen_head(key + kv_width, later + kv_width, (float *)values[k], dim, padded);
     }
-    memset(keys + tokens, 0, (TILE - tokens) % KEYS * sizeof *keys);
+    memset(keys + tokens, 0, (TILE - tokens) % SUMS * sizeof *keys);
 
-    for (long v = 0; v < vectors; v++) {
-      const long seen = least(softmax[v].positions[LANES - 1] + 1 - first, tokens);
-      if (seen <= 0) continue;
-      _Alignas(LINE) Vector weights[TILE + 1];
-      score(scaled[v], (float *)keys, seen, dim, padded, weights);
-      const Vector decays = weigh(weights, first, seen, &softmax[v]);
-      for (long lane = 0; lane < least(count - v * LANES, LANES); lane += 4)
-        add_values((float *)weights + lane, (float *)&decays + lane, *values, seen, length, weighted[v * LANES + lane]);
+    for (long v = 0; v < vectors; v += 2) {
+      const long pair = least(vectors - v, 2);
+      const long seen = least(softmax[v + pair - 1].positions[LANES - 1] + 1 - first, tokens);
+      _Alignas(LINE) Vector weights[2][TILE + 1];
+      if (pair == 2)
+        score(2, scaled[v], (float *)keys, seen, dim, padded, weights);
+      else
+        score(1, scaled[v], (float *)keys, seen, dim, padded, weights);
+      for (long i = 0; i < pair && seen > 0; i++) {
+        const Vector decays = weigh(weights[i], first, seen, &softmax[v + i]);
+        const long base = (v + i) * LANES;
+        for (long lane = 0; lane < least(count - base, LANES); lane += 4)
+          add_values((float *)weights[i] + lane, (float *)&decays + lane, *values, seen, length, weighted[base + lane]);
+      }
     }
   }
 

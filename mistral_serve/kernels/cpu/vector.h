@@ -20,7 +20,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(2), may_al
 
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
-// Compute a value here. The compiler would rather finish one sum after the other, and each would wait for itself.
+// Have a value in a register here. Or the compiler loads it for each use, and finishes one sum before the next.
 #if defined(__AVX2__) && !defined(SIMDE_ENABLE_NATIVE_ALIASES)
 #define PIN(vector) __asm__ volatile("" : "+v"(vector))
 #else
