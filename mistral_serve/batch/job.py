@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice, starmap
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import Job, shared_request
 from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.corrections.keeper import Keeper, is_editable
+from mistral_serve.batch.dates import with_free_dates, with_iso_dates
 from mistral_serve.batch.earlier_reading import read_differently
 from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import READING, Entry, Journal, Source
@@ -34,6 +36,7 @@ from mistral_serve.batch.summary import Summary
 from mistral_serve.batch.writers import writer_for
 from mistral_serve.batch.writers.columns import AddedColumns, Checks
 from mistral_serve.batch.writers.result import Result
+from mistral_serve.chat.grammar.walk import Schema
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 
@@ -154,9 +157,15 @@ def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal
         maxinterval=60,
     ) as progress:
 
-        def keep(row: int, outcome: Outcome) -> None:
+        def keep(row: int, outcome: Outcome, to_fit: Schema | None = None) -> None:
             key, question = ledger.asked(row)
             answer = work.answer(question, outcome)
+            if to_fit and answer.generated_text and not answer.error:
+                answer.generated_text = with_iso_dates(answer.generated_text, to_fit)
+                if answer.generated_text is None:  # it is asked again, and held to the schema itself
+                    summary.tokens += answer.tokens
+                    summary.prompt_tokens += answer.prompt_tokens
+                    return
             if not ledger.settle(row, answer):
                 return  # a worker that dies has its rows sent again
             if not answer.error:
@@ -167,7 +176,11 @@ def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal
             summary.prompt_tokens += answer.prompt_tokens
             progress.update()
 
-        answer_all(starmap(work.task, ledger.to_do()), keep)
+        if (schema := work.shared.json_schema) and (free := with_free_dates(schema)):
+            freely = replace(work, shared=work.shared.model_copy(update={"json_schema": free}))
+            answer_all(starmap(freely.task, ledger.to_do()), partial(keep, to_fit=schema))
+        if ledger.count_to_do():
+            answer_all(starmap(work.task, ledger.to_do()), keep)
     summary.seconds = time.monotonic() - started
 
 

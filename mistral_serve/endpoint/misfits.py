@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
@@ -31,15 +31,19 @@ def require_as_asked(call: Call, replies: list[Reply]) -> None:
         for name in filter(ignored.get, ignored):
             raise InvalidRequest(name, "the endpoint ignores it", "unsupported_value")
         if asked.json_schema is not None and is_whole and not reply.tool_calls:
-            _require_fit(reply.text, standardized(asked.json_schema))
+            _require_fit(reply.text, asked.json_schema)
+
+
+def misfits_of(text: str, schema: dict[str, Any]) -> list[ValidationError]:
+    schema = _exact(json.dumps(standardized(schema)))
+    kind = validator_for(schema, default=Draft202012Validator)
+    validator = kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)  # which fetches no `$ref`
+    return list(validator.iter_errors(_exact(text)))
 
 
 def _require_fit(text: str, schema: dict[str, Any]) -> None:
-    schema = _exact(json.dumps(schema))
-    kind = validator_for(schema, default=Draft202012Validator)
-    validator = kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)  # which fetches no `$ref`
     try:
-        misfit = best_match(validator.iter_errors(_exact(text)))
+        misfit = best_match(misfits_of(text, schema))
         cause = misfit and f"at {misfit.json_path:.100}, {misfit.message:.200}"
     except re.error as error:
         cause = f"the pattern {error.pattern!r:.100} cannot be checked here"

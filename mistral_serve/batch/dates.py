@@ -1,0 +1,73 @@
+"""Dates that a model copies as they are printed, put into the form that the schema asks for.
+
+Whatever it is told, a model that has been copying may go on with "16/02/2027". A grammar that wants a year there makes
+1602-02-20 of it. So a job first lets a date be any short string, and converts it here.
+"""
+
+import datetime
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from operator import getitem
+
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
+
+from mistral_serve.batch.notation import Notation, notation_of
+from mistral_serve.batch.values import printed
+from mistral_serve.chat.grammar.dialects import standardized
+from mistral_serve.chat.grammar.json_schema import enforceable
+from mistral_serve.chat.grammar.walk import KEYWORDS, Schema, subschemas
+from mistral_serve.endpoint.misfits import misfits_of
+from mistral_serve.errors import InvalidRequest
+
+LONGEST = 40  # characters, with a weekday and a month's name
+YEARS_AHEAD = 20  # a year of two digits that would lie further off is in the last century
+
+
+def with_free_dates(schema: Schema) -> Schema | None:
+    """None if it has no date to set free, or if the result could not be enforced or checked."""
+    free = standardized(schema)
+    nodes = (node for node in subschemas(free, free) if node.keys() & KEYWORDS == {"type", "format"})
+    if not (dates := [node for node in nodes if node["format"] == "date"]):
+        return None
+    for node in dates:
+        del node["format"]
+        node.update(description=f"{node.get('description', '')} YYYY-MM-DD".lstrip(), maxLength=LONGEST)
+    try:
+        Draft202012Validator.check_schema(free)  # Python cannot read every `pattern`
+        enforceable(free, "json_schema")  # the branches of a `oneOf` may overlap now
+    except (SchemaError, InvalidRequest):
+        return None
+    return free
+
+
+def with_iso_dates(text: str, schema: Schema) -> str | None:
+    """An answer that fits `schema`, from one with free dates. None if that would take a guess."""
+    if not (misfits := misfits_of(text, schema)):
+        return text
+    dates = {(0, *each.absolute_path): each.instance for each in _of_dates(misfits)}
+    notation = notation_of(filter(None, map(printed, dates.values())))
+    holder = [json.loads(text)]  # the whole answer may be a date
+    for (*path, last), date in dates.items():
+        reduce(getitem, path, holder)[last] = _iso(date, notation) or date
+    text = json.dumps(holder[0], ensure_ascii=False)
+    return None if misfits_of(text, schema) else text
+
+
+def _of_dates(misfits: Iterable[ValidationError]) -> Iterator[ValidationError]:
+    for misfit in misfits:
+        if (misfit.validator, misfit.validator_value) == ("format", "date"):
+            yield misfit
+        yield from _of_dates(misfit.context)  # the branches of a union
+
+
+def _iso(text: str, notation: Notation) -> str | None:
+    found = printed(text)
+    if not found or len(found.styles(notation)) > 1 or re.fullmatch(r"\d\d-\d\d-\d\d", text):  # a year may lead that
+        return None
+    days = [day for day in found.values(notation) if type(day) is datetime.date]
+    if days[1:]:
+        latest = datetime.date.today().year + YEARS_AHEAD
+        days = [day for day in days if latest - 100 < day.year <= latest]
+    return days[0].isoformat() if len(days) == 1 else None
