@@ -12,7 +12,7 @@ from mistral_serve.errors import InvalidRequest, MistralServeError
 from mistral_serve.schemas import ChatRequest, Part, Reply
 from mistral_serve.settings import Settings
 
-Version = dict[str, str]  # of a file behind a URL: the headers by which its host tells of a change
+Version = dict[str, str]  # of a file behind a URL: its digest, and the headers by which its host tells of a change
 
 
 class Task(NamedTuple):

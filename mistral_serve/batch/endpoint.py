@@ -9,7 +9,7 @@ from typing import Any
 
 from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task
 from mistral_serve.batch.arguments import Job, shared_request
-from mistral_serve.batch.links import with_downloads
+from mistral_serve.batch.links import load
 from mistral_serve.endpoint import Address, Endpoint, Unavailable, connect
 from mistral_serve.endpoint.base import model_changed
 from mistral_serve.errors import EngineError, MistralServeError, SetupError, errors_renamed
@@ -61,8 +61,7 @@ class Remote:
 
         async def replies(task: Task) -> Replies:
             async with loaders:
-                request = await asyncio.to_thread(task.with_files, self.settings)
-                request, links = await with_downloads(request, self.settings)
+                request, links = await load(task, self.settings)
                 call = await endpoint.prepare(request, task.choices)
                 del request
                 await room.take(size := min(len(call.content), ROOM))

@@ -10,7 +10,7 @@ from mistral_serve.batch.answerer import AnswerAll, Done, Outcome, Replies, Task
 from mistral_serve.batch.arguments import Job
 from mistral_serve.batch.fingerprint import model_fingerprint
 from mistral_serve.batch.job import run
-from mistral_serve.batch.links import with_downloads
+from mistral_serve.batch.links import load
 from mistral_serve.batch.summary import Summary
 from mistral_serve.errors import EngineError, InvalidRequest, MistralServeError
 from mistral_serve.runtime.many import for_each, in_order
@@ -49,7 +49,7 @@ def answering(llm: "LLM") -> AnswerAll:
     loaders = Places(LOADERS)
 
     async def submit(task: Task) -> tuple[list["Generation"], dict[str, Version]]:
-        request, links = await with_downloads(await asyncio.to_thread(task.with_files, llm.settings), llm.settings)
+        request, links = await load(task, llm.settings)
         return await llm.submit_choices(request, task.choices), links
 
     async def outcome(task: Task) -> Outcome:

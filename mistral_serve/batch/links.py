@@ -1,5 +1,6 @@
 """Files behind URLs. An answer is saved with the version that the host gave, and holds until it gives another."""
 
+import asyncio
 import hashlib
 import logging
 import re
@@ -9,7 +10,7 @@ from functools import partial
 
 import httpx2
 
-from mistral_serve.batch.answerer import Version
+from mistral_serve.batch.answerer import Task, Version
 from mistral_serve.batch.journal import Entry
 from mistral_serve.documents.download import read_body, visit
 from mistral_serve.documents.fetch import file_parts
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 AT_ONCE = 16  # enough to hide the wait, and polite to one host
 _HEADERS = ("etag", "last-modified")  # the surer one first
+_DIGEST = "sha256"  # of the bytes, which is surer still, but takes a download to compare
 _HOST = re.compile(r"\s*https?://([^/?#]*)", re.IGNORECASE)
 
 
@@ -30,8 +32,9 @@ def urls_in(messages: Iterable[Message]) -> Iterator[str]:
     return (part.url for message in messages for part in message.content if _HOST.match(part.url))
 
 
-async def with_downloads(request: ChatRequest, settings: Settings) -> tuple[ChatRequest, dict[str, Version]]:
-    """The request with the bytes behind each URL, and the versions that came with those bytes."""
+async def load(task: Task, settings: Settings) -> tuple[ChatRequest, dict[str, Version]]:
+    """The request with the bytes of each local or linked file, and the versions of the linked ones."""
+    request = await asyncio.to_thread(task.with_files, settings)
     limits, files, versions = Limits(settings), dict[str, bytes](), dict[str, Version]()
     fields = {part.url: field for field, part in file_parts(request).items() if _HOST.match(part.url)}
 
@@ -41,8 +44,7 @@ async def with_downloads(request: ChatRequest, settings: Settings) -> tuple[Chat
     async def download(url: str) -> None:
         with blaming(fields[url]):
             files[url], version = await visit(url, limits, partial(read, url))
-        if version:
-            versions[_name(url)] = version
+        versions[_name(url)] = version | {_DIGEST: hashlib.sha256(files[url]).hexdigest()}
 
     def filled(part: Part) -> Part:
         return part.with_data(files[part.url]) if part.url in files else part
@@ -52,14 +54,20 @@ async def with_downloads(request: ChatRequest, settings: Settings) -> tuple[Chat
     return request.model_copy(update={"messages": messages}), versions
 
 
+def are_the_same(then: dict[str, Version], now: dict[str, Version]) -> bool:
+    """Whether each file is known to be as it was."""
+    return all(_agree(then.get(name, {}), version, (_DIGEST, *_HEADERS)) for name, version in now.items())
+
+
 class Versions:
     """The latest that is known of each file: what its host says, or else what it last said."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
-        self._latest = {name: version for entry in entries for name, version in entry.links.items()}
+        links = (link for entry in entries for link in entry.links.items())
+        self._latest = {name: version for name, version in links if version.keys() & _HEADERS}
 
     def hold_for(self, entry: Entry) -> bool:
-        return not any(_differ(version, self._latest[name]) for name, version in entry.links.items())
+        return all(_agree(own, self._latest.get(name, {}), _HEADERS) is not False for name, own in entry.links.items())
 
     def ask_hosts(self, urls: Iterable[str], settings: Settings) -> None:
         if self._latest and (known := dict.fromkeys(url for url in urls if _name(url) in self._latest)):
@@ -95,8 +103,9 @@ async def _version(response: httpx2.Response, *_: object) -> Version:
     return {name: response.headers[name].removeprefix("W/") for name in _HEADERS if name in response.headers}
 
 
-def _differ(one: Version, other: Version) -> bool:
-    return next((one[name] != other[name] for name in _HEADERS if name in one and name in other), False)
+def _agree(one: Version, other: Version, marks: Iterable[str]) -> bool | None:
+    """By the first mark that both have, or None if there is none."""
+    return next((one[mark] == other[mark] for mark in marks if mark in one and mark in other), None)
 
 
 def _name(url: str) -> str:

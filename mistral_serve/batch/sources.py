@@ -1,6 +1,5 @@
 """`--sources`: read each answered row's documents, and look for its values in them. No model takes part."""
 
-import asyncio
 import json
 import logging
 from collections.abc import Iterator, Set
@@ -14,6 +13,7 @@ from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.journal import READING, Journal
 from mistral_serve.batch.ledger import Ledger
+from mistral_serve.batch.links import are_the_same, load
 from mistral_serve.batch.page_search import find_sources
 from mistral_serve.batch.prompts import Question
 from mistral_serve.batch.readers.table import Table
@@ -65,7 +65,7 @@ def add_sources(table: Table, wanted: Set[str], work: Work, ledger: Ledger, jour
         if not begun:
             begun = True
             log.info("Looking for the values in their documents.")
-        read = wait_for(in_order(lambda search: _pages(search.task, work), chunk, AT_ONCE))
+        read = wait_for(in_order(lambda search: _pages(search, work), chunk, AT_ONCE))
         for (key, task, answer, texts), pages in zip(chunk, read, strict=True):
             if isinstance(pages, InvalidRequest):
                 log.warning("Row %s has no sources: %s", task.row, pages.cause)
@@ -84,10 +84,12 @@ def _own_texts(cells: dict[str, str], question: Question) -> dict[str, str]:
     return {"messages": text} if (text := "\n".join(filter(None, said))) else {}
 
 
-async def _pages(task: Task, work: Work) -> dict[str, str] | InvalidRequest:
+async def _pages(search: _Search, work: Work) -> dict[str, str] | InvalidRequest:
     """The text of each page, by what a source calls it."""
     try:
-        request = await asyncio.to_thread(task.with_files, work.settings)
+        request, links = await load(search.task, work.settings)
+        if not are_the_same(search.answer.links, links):
+            return InvalidRequest("image", "its link may give another file now than the one that was answered")
         documents = await read_documents(request, work.settings, _SIDE)
     except InvalidRequest as error:
         return error

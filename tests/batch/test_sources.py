@@ -4,6 +4,7 @@ import datetime
 import io
 import json
 import random
+import re
 
 import docx
 import pytest
@@ -16,8 +17,9 @@ from mistral_serve.batch.page_search import find_sources
 from mistral_serve.batch.writers.columns import NOT_FOUND
 from testbed import documents, pictures
 from tests.batch.clerk import BILL, GREEN, YELLOW, Dictated, editing, fill_of, rows_of
-from tests.batch.files import an_object, read_xlsx, write_jsonl
+from tests.batch.files import an_object, column, read_xlsx, write_jsonl
 from tests.documents.files import mail, message, paragraph, saved, word, workbook
+from tests.documents.host import hosting
 
 
 def source_of(value, text, schema=None):
@@ -174,6 +176,31 @@ def test_a_tables_own_text_is_a_source_and_the_prompts_example_is_not(tmp_path):
     run(job, Settings(), Dictated(lambda _: json.dumps({"owed": 7.5, "copied": 12.5})))
     [row] = rows_of(job.output)
     assert (row["owed_source"], row["copied_source"]) == ("mail: we owe you 7,50 €.", NOT_FOUND)
+
+
+@pytest.mark.parametrize(
+    ("headers", "has_digest", "later", "source"),
+    [
+        ({}, True, b"Copies: 1", "text of the file: Copies: 1"),
+        ({}, True, b"Copies: 2", None),
+        ({"ETag": "a"}, True, b"Copies: 2", None),
+        ({"ETag": "a"}, False, b"Copies: 1", "text of the file: Copies: 1"),
+        ({}, False, b"Copies: 2", None),
+    ],
+)
+def test_a_link_is_searched_only_if_it_gives_what_was_answered(batch, tmp_path, headers, has_digest, later, source):
+    options = {"json_schema": an_object(copies={"type": "integer", "minimum": 1, "maximum": 1}), "max_tokens": 30}
+    with hosting() as host:
+        write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Read", "image": host.serve("/a.txt", b"Copies: 1", **headers)}])
+        batch("in.jsonl", **options)
+        if not has_digest:
+            journal = tmp_path / "out.jsonl.journal"
+            journal.write_text(re.sub(r'(, ?)?"sha256": ?"\w+"', "", journal.read_text()))
+        host.serve("/a.txt", later, **headers)
+
+        assert batch("in.jsonl", sources=True, **options).reused == 1
+
+    assert column(tmp_path / "out.jsonl", "copies_source") == [source]
 
 
 def test_sources_need_a_schema(tmp_path):

@@ -111,7 +111,7 @@ def test_a_linked_file_is_fetched_here_and_without_the_key(cli, miniature_llm, o
         assert_same_job(cli, miniature_llm, own_server, "in.jsonl", *SHORT, "--allow-private-image-hosts")
 
     assert [KEY in str(request.headers) for request in host.requests] == [False, False]
-    assert list(saved_answers("remote.jsonl")[0]["links"].values()) == [{"etag": '"1"'}]
+    assert [version["etag"] for version in saved_answers("remote.jsonl")[0]["links"].values()] == ['"1"']
 
 
 @pytest.mark.slow
