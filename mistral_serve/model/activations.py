@@ -15,22 +15,22 @@ class Activations:
     def __init__(self, weights: Weights, embedded: list[Tensor]) -> None:
         """Each prompt is [tokens, width], in the type to compute in."""
         self._weights, self._lengths = weights, [len(prompt) for prompt in embedded]
-        self.stream = self._inner = torch.cat(embedded)
+        self.stream = torch.cat(embedded)
+        self._inner: dict[str, Tensor] = {}  # by the role that reads it
         self._rope = Rope(weights.config, weights.device, self.stream.dtype)
 
     def inputs(self, layer: int, role: str) -> Tensor:
-        """[tokens, inputs]: what a matrix reads, after all before it have been passed. Ask only once."""
+        """[tokens, inputs]: what a matrix reads, after all before it have been passed."""
         if role not in NORMS:
-            inner, self._inner = self._inner, self.stream  # gigabytes, which go as soon as the caller is done
-            return inner
+            return self._inner.pop(role)  # gigabytes, which go as soon as the caller is done. So asking again fails.
         gains = self._weights.exact_norm(f"layers.{layer}.{NORMS[role]}").to(self.stream)
         return F.rms_norm(self.stream, gains.shape, gains, self._weights.config.norm_eps)
 
     def advance(self, role: str, outputs: Tensor) -> None:
         if role == "qkv":
-            self._inner = torch.cat([self._attend(prompt) for prompt in outputs.split(self._lengths)])
+            self._inner["out"] = torch.cat([self._attend(prompt) for prompt in outputs.split(self._lengths)])
         elif role == "gate_up":
-            self._inner = plain.swiglu(outputs)
+            self._inner["down"] = plain.swiglu(outputs)
         else:
             self.stream = self.stream + outputs
 

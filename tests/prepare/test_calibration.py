@@ -38,6 +38,8 @@ def test_the_samples_pass_through_the_layers_as_in_transformers(layout):
     activations = Activations(weights, [rows.float() for rows in weights.embed(prompts)])
     for layer, role, parts in weights.projections():
         activations.advance(role, product(activations.inputs(layer, role), [part.expanded() for part in parts]))
+    with pytest.raises(KeyError):  # they were given away
+        activations.inputs(layer, role)
 
     decoder = family.reference(folder).get_decoder()
     expected = torch.cat([decoder(torch.tensor([prompt])).last_hidden_state[0] for prompt in prompts])
