@@ -154,6 +154,12 @@ def test_an_adapter_is_merged_into_it(tmp_path):
         assert llm.chat([{"role": "user", "content": "Hi"}], max_tokens=2).token_ids
 
 
+def test_only_an_int4_model_is_warned_of_on_a_t4(miniature, tmp_path, capsys):
+    for model, warned in ((folder_of("gptq", tmp_path), True), (miniature, False)):
+        assert main(["plan", "--gpu", "T4", "--model", str(model)]) == 0
+        assert ("int4 weights" in capsys.readouterr().out) == warned
+
+
 @pytest.mark.parametrize(("group_size", "bits"), [(128, 4.25), (-1, 4.25), (32, 5)])
 def test_the_plan_counts_what_the_kernels_hold(group_size, bits):
     def weight_bytes(quantization):

@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
     # These import torch.
     from mistral_serve.checkpoint.budget import Budget
     from mistral_serve.checkpoint.config import config_of
+    from mistral_serve.quant import held_format
 
     if args.tokens < 1:
         raise InvalidRequest("--tokens", "must be at least 1")
@@ -56,7 +57,8 @@ def run(args: argparse.Namespace) -> None:
     print(_report(budget, args.tokens))
     if args.gpu == "T4":
         print("\nOn a T4 the matmuls are bitsandbytes' and attention is torch's, in float16. Ours need a newer card.")
-        print("int4 weights are expanded at each step there, unless copies fit, so NF4 is much faster.")
+        if held_format(config, settings.quantization).name == "int4":
+            print("int4 weights are expanded at each step there, unless copies fit, so NF4 is much faster.")
 
 
 def _report(budget: "Budget", tokens: int) -> str:
