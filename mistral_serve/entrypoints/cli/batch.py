@@ -27,16 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "and maybe `image`, or `messages`; or a .jsonl file in OpenAI's Batch format",
     )
     parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .xlsx, .csv, .jsonl or .parquet file")
-    parser.add_argument("--prompt", metavar="TEXT", help="one prompt for all rows; {name} is filled from that column")
+    options.add_reading_options(parser)
     options.add_request_options(parser)
     parser.add_argument("--confidence", action="store_true", help="with --json-schema, add how sure each value is")
     parser.add_argument(
         "--sources", action="store_true", help="with --json-schema, add where each value stands in the document"
     )
-    parser.add_argument("--per-page", action="store_true", help="a row for each page of a PDF or TIFF")
-    parser.add_argument("--recursive", action="store_true", help="in a folder, read its subfolders too")
-    parser.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns to read)")
-    parser.add_argument("--encoding", metavar="NAME", help="of a text INPUT, such as cp1252 (default: UTF-8 or UTF-16)")
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N rows")
     parser.add_argument("--ray", action="store_true", help="run on Ray: a local one, or the cluster at RAY_ADDRESS")
     parser.add_argument("--workers", type=int, metavar="N", help="with --ray, how many engines (default: one per GPU)")

@@ -34,8 +34,21 @@ def read_settings(args: argparse.Namespace) -> Settings:
     return Settings.parse({name: value for name, value in vars(args).items() if name in Settings.model_fields})
 
 
-def add_request_options(parser: argparse.ArgumentParser) -> None:
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    """How a job's INPUT becomes its rows' prompts."""
+    parser.add_argument("--prompt", metavar="TEXT", help="one prompt for all rows; {name} is filled from that column")
+    parser.add_argument("--per-page", action="store_true", help="a row for each page of a PDF or TIFF")
+    parser.add_argument("--recursive", action="store_true", help="in a folder, read its subfolders too")
+    parser.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns to read)")
+    parser.add_argument("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: UTF-8 or UTF-16)")
+
+
+def add_system_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+
+
+def add_request_options(parser: argparse.ArgumentParser) -> None:
+    add_system_option(parser)
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest answer (default: what fits)")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 0.15)")
     parser.add_argument("--json-schema", type=Path, metavar="FILE", help="a JSON Schema that the answer must fit")

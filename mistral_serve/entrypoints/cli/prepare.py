@@ -8,15 +8,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from mistral_serve.entrypoints.cli.options import add_settings, read_settings
+from mistral_serve.entrypoints.cli.options import add_reading_options, add_settings, add_system_option, read_settings
 from mistral_serve.entrypoints.cli.terminal import quiet_libraries
 from mistral_serve.errors import InvalidRequest, errors_renamed
 from mistral_serve.schemas.tokens import Prompt
 from mistral_serve.settings import WEIGHTS, Settings
-
-# Fields of a batch job, each with its flag's action.
-READING = dict.fromkeys(("prompt", "system", "sheet", "encoding"), "store")
-READING |= dict.fromkeys(("recursive", "per_page"), "store_true")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         type=Path,
         metavar="FILE",
-        help="take much longer, and lose less: fit the weights to built-in text, and to any INPUT that `batch` reads",
+        help="take much longer, and lose less: fit the weights to built-in text, and to any INPUT that `batch` reads. "
+        "The flags up to --system say how to read it",
     )
-    group = parser.add_argument_group("how to read FILE", "As in `batch`.")
-    for name, action in READING.items():
-        group.add_argument(_flag(name), action=action)
+    add_reading_options(parser)
+    add_system_option(parser)
     add_settings(parser, WEIGHTS)
 
 
@@ -46,17 +42,14 @@ def run(args: argparse.Namespace) -> None:
     print(f"Ready, {size / 1e9:.2f} GB. Use it with {flags}", file=sys.stderr)
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _samples(args: argparse.Namespace, settings: Settings) -> list[Prompt]:
-    reading = {name: getattr(args, name) for name in READING if getattr(args, name)}
+    from mistral_serve.batch.arguments import Job
+
+    reading = {name: value for name, value in vars(args).items() if value and name in Job.__annotations__}
     if reading and not isinstance(args.calibrate, Path):
-        raise InvalidRequest(_flag(min(reading)), "it goes with --calibrate FILE")
+        raise InvalidRequest(f"--{min(reading).replace('_', '-')}", "it goes with --calibrate FILE")
     if not args.calibrate:
         return []
-    from mistral_serve.batch.arguments import Job
     from mistral_serve.batch.samples import sample_prompts
 
     job = Job(args.calibrate, Path("unwritten.jsonl"), **reading) if isinstance(args.calibrate, Path) else None
