@@ -27,7 +27,6 @@ class WireFormat:
     takes: ClassVar[Any] = None  # the type of a body. With none, a route is a GET that `describe` answers.
     gives: ClassVar[Any] = None
     refuses: ClassVar[Any] = ErrorBody
-    key_header: ClassVar[str | None] = None  # where its clients send the key, if not as a Bearer token
     may_stream: ClassVar[bool] = False
     ends_with_done: ClassVar[bool] = True  # as a stream's last event
 

@@ -10,9 +10,9 @@ from mistral_serve.generation import Generation
 from mistral_serve.protocols.base import WireFormat
 from mistral_serve.protocols.formats import FORMATS
 from mistral_serve.schemas import validate
-from tests.http.helpers import CHAT, HELLO, SHORT, served, user
+from tests.http.helpers import HELLO, SHORT, served, user
 
-KEY = {"X-Toy-Key": "sesame"}
+KEY = {"X-Api-Key": "sesame"}
 ASK = {"say": HELLO[0]["content"]}
 
 
@@ -25,7 +25,7 @@ class Toy(WireFormat):
     """A toy."""
 
     routes = {"/toy/{name}": "toy"}  # noqa: RUF012
-    takes, gives, refuses, key_header, may_stream, ends_with_done = Message, dict, dict, "X-Toy-Key", True, False
+    takes, gives, refuses, may_stream, ends_with_done = Message, dict, dict, True, False
 
     def parse(self, body):
         given = validate(Message, body)
@@ -65,13 +65,12 @@ def test_it_answers_whole_and_in_named_events(http, miniature_llm):
     assert stream.text == "".join(f'event: token\ndata: {{"type":"token","id":{id}}}\n\n' for id in reply.token_ids)
 
 
-def test_its_key_header_opens_its_own_routes_only_and_refusals_have_its_shape(http):
-    wrong_key = http.post("/toy/a", json=ASK, headers={"X-Toy-Key": "wrong"})
+def test_it_needs_the_key_and_refusals_have_its_shape(http):
+    wrong_key = http.post("/toy/a", json=ASK, headers={"X-Api-Key": "wrong"})
     too_long = http.post("/toy/a", json={"say": "word " * 9000}, headers=KEY)
 
     assert (wrong_key.status_code, wrong_key.json()) == (401, {"type": "error", "field": None})
     assert (too_long.status_code, too_long.json()) == (400, {"type": "error", "field": "say"})
-    assert http.post(CHAT, json=SHORT, headers=KEY).status_code == 401
 
 
 def test_every_kind_of_failure_has_its_shape(http, miniature_llm, monkeypatch):
@@ -94,5 +93,5 @@ def test_the_spec_describes_it(http):
     body = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
 
     assert (operation["operationId"], operation["description"]) == ("toy", "A toy.")
-    assert operation["security"] == [{"key": []}, {"X-Toy-Key": []}]
+    assert operation["security"] == [{"key": []}, {"x-api-key": []}]
     assert spec["components"]["schemas"][body]["properties"].keys() == {"say", "live"}

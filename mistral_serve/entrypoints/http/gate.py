@@ -44,7 +44,7 @@ class Gate:
 
         try:
             if scope["path"] not in page.PATHS:  # which are the same for everyone, and there before the model is
-                self._check(scope, wire.key_header)
+                self._check(scope)
             await self._app(scope, receive, send_answer)
         except ClientDisconnect:
             pass
@@ -53,10 +53,10 @@ class Gate:
         except Exception as error:
             await refuse(Refusal.of(error))
 
-    def _check(self, scope: Scope, key_header: str | None) -> None:
+    def _check(self, scope: Scope) -> None:
         if not self._keys.required and not self._settings.behind_gateway:  # either key keeps a stranger's page out
             check_origin(Request(scope), self._settings.allowed_origins or ())
-        owner = self._keys.owner_of(_keys_sent(scope, key_header))
+        owner = self._keys.owner_of(_keys_sent(scope))
         if self._keys.required and not owner and scope["path"] not in operations.PATHS:
             message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
             raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
@@ -67,9 +67,8 @@ class Gate:
             raise Refusal(503, message, code="model_loading", headers={"Retry-After": "10"})
 
 
-def _keys_sent(scope: Scope, key_header: str | None) -> list[bytes]:
+def _keys_sent(scope: Scope) -> list[bytes]:
     headers = dict(scope["headers"])
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    given = [token] if scheme.lower() == b"bearer" else []
-    given += [headers.get(name.lower().encode(), b"") for name in ("x-api-key", key_header) if name]
+    given = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
     return [key.strip() for key in given if key.strip()]

@@ -17,8 +17,9 @@ from mistral_serve.entrypoints.http.caller import TheCaller
 from mistral_serve.protocols.base import WireFormat
 from mistral_serve.protocols.formats import FORMATS
 
-# This is for the spec. `Gate` checks the key, so that no route can be left open by mistake.
+# These are for the spec. `Gate` checks the key, so that no route can be left open by mistake.
 KEY = HTTPBearer(scheme_name="key", description="Needed only if the server has keys.", auto_error=False)
+KEY_IN_HEADER = APIKeyHeader(name="x-api-key", scheme_name="x-api-key", auto_error=False)
 ANY_NAME = {"in": "path", "required": True, "description": "Any name.", "schema": {"type": "string"}}
 MAY_STREAM = {"description": "The answer. With `stream`, server-sent events.", "content": {"text/event-stream": {}}}
 
@@ -50,8 +51,6 @@ class App(FastAPI):
         async def post(request: Request, caller: TheCaller) -> Response:
             return await unless_hung_up(request, caller.answer(wire))
 
-        header = wire.key_header
-        keys: list[Any] = [KEY, APIKeyHeader(name=header, scheme_name=header, auto_error=False)] if header else [KEY]
         answer = MAY_STREAM if wire.may_stream else {}
         for path, operation_id in wire.routes.items():
             self.add_api_route(
@@ -61,7 +60,7 @@ class App(FastAPI):
                 name=operation_id,
                 operation_id=operation_id,
                 description=wire.__doc__,
-                dependencies=[Security(key) for key in keys],
+                dependencies=[Security(KEY), Security(KEY_IN_HEADER)],
                 response_model=wire.gives,
                 responses={"default": {"model": wire.refuses, "description": "A refusal."}, 200: answer},
                 openapi_extra={"parameters": [ANY_NAME | {"name": name} for name in compile_path(path)[2]] or None},

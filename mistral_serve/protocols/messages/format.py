@@ -55,7 +55,7 @@ class TokenCount(TypedDict):
 
 
 class _Anthropic(WireFormat):
-    refuses, key_header = MessageError, "x-api-key"
+    refuses = MessageError
 
     def parse(self, body: Body) -> list[ChatRequest]:
         reading = Reading(body, self.takes, self.settings, self.reasons)
