@@ -60,6 +60,10 @@ def lookup() -> None:
         assert llm._engine.engine
         scheduler = llm._engine.engine.scheduler
         ways = {True: scheduler.guessing, False: Guessing()}
+
+        def answers(requests: list[ChatRequest]) -> list[list[int]]:
+            return [generation.result().token_ids for generation in list(map(llm.submit, requests))]
+
         questions = [[{"role": "user", "content": question}] for question in OTHER]
         for task, conversations, at_once, temperature in (
             ("copying", [COPYING], 1, 0),
@@ -75,7 +79,7 @@ def lookup() -> None:
             for guessing in (False, True) * 3:
                 scheduler.guessing = ways[guessing]
                 began = time.perf_counter()
-                replies[guessing] = [reply.token_ids for group in groups for reply in llm.map(group)]
+                replies[guessing] = [token_ids for group in groups for token_ids in answers(group)]
                 seconds[guessing].append(time.perf_counter() - began)
             plain, guessed = (sum(map(len, replies[key])) / median(seconds[key]) for key in (False, True))
             rows.append(

@@ -1,7 +1,5 @@
 """One request, one answer: on the default settings, tokens and log-probabilities are equal to the bit."""
 
-import functools
-
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -50,8 +48,10 @@ REQUESTS = [
 
 
 @pytest.fixture(autouse=True)
-def _threads_as_before(request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+def _threads_as_before():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 class Bench:
@@ -63,6 +63,7 @@ class Bench:
 
     def answers(self, arrivals, blocks=128, seats=8, tokens_per_step=512, guessing=False, threads=1):
         """`arrivals` are a request's number, and the steps until the next comes."""
+        before = torch.get_num_threads()
         torch.set_num_threads(threads)
         guessing = Guessing(64, 32, 2) if guessing else Guessing()
         self.engine.scheduler = scheduler = Scheduler(BlockPool(blocks), seats, tokens_per_step, True, guessing)
@@ -77,6 +78,7 @@ class Bench:
             for _ in range(steps):
                 step(self.engine)
         self.steps = drain(self.engine)
+        torch.set_num_threads(before)
         assert all(tokens[-1] is None for tokens, _ in answers), "a request has failed"
         return answers
 
@@ -84,9 +86,7 @@ class Bench:
 @pytest.fixture(scope="module", params=["auto", "bfloat16"])
 def bench(miniature, default_llm, request):
     """A CPU with BF16 instructions computes in the second type by default."""
-    threads = torch.get_num_threads()
-    yield Bench(default_llm, engine_for(miniature, quantization="nf4", dtype=request.param))
-    torch.set_num_threads(threads)
+    return Bench(default_llm, engine_for(miniature, quantization="nf4", dtype=request.param))
 
 
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])

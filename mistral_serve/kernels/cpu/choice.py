@@ -35,7 +35,7 @@ def cpu_kernels(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> 
 
     def tables(embeddings: torch.Tensor, head: torch.Tensor) -> Tables:
         if not ours or settings.quantization == "none" or config.width % nf4.BLOCK:
-            return Tables.of(embeddings, projection(Dense(head)))
+            return Tables.of(embeddings, projection(Dense(head)).linear)
         first = ours.in_8_bits(embeddings)
         return first if head is embeddings else Tables(first.embeddings, ours.in_8_bits(head).head)
 

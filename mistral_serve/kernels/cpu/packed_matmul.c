@@ -175,7 +175,8 @@ void packed_matmul(const char *tiles, const Element *x, Element *y, Piece (*piec
         const long first = strip * WIDTH, count = least(rows - top, MAX_ROWS), width = least(outputs - first, WIDTH);
         _Alignas(LINE) Vector sums[MAX_ROWS][VECTORS];
         memset(sums, 0, count * sizeof sums[0]);
-        add_strip(tiles, runs + strip * runs_in(inputs, format), format, strip, blocks, pieces + top, rows, count, sums);
+        const Run *own = runs + strip * runs_in(inputs, format);
+        add_strip(tiles, own, format, strip, blocks, pieces + top, rows, count, sums);
         for (long row = 0; row < count; row++)
           for (long i = 0; i < width; i++) y[(top + row) * outputs + first + i] = narrow(((float *)sums[row])[i]);
       }
