@@ -89,7 +89,7 @@ def bench(miniature, default_llm, request):
     return Bench(default_llm, engine_for(miniature, quantization="nf4", dtype=request.param))
 
 
-@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     arrivals=st.lists(st.tuples(st.integers(0, len(REQUESTS) - 1), st.integers(0, 12)), min_size=2, max_size=6),
     blocks=st.integers(SMALLEST_POOL, 30),

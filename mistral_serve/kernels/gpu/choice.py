@@ -31,6 +31,7 @@ CHECKED_ROWS, TIMED_ROWS = (1, 5, 64), 5
 PROBED_BLOCKS = 72  # enough for attention to split a row many times
 TIMED_CALLS = 20  # one takes microseconds, less than the clock's own overhead
 HEAD_ROWS = 64
+NEED_PRODUCTS = ("decode_attention", "prompt_attention")
 
 
 def gpu_kernels(
@@ -39,7 +40,8 @@ def gpu_kernels(
     race = _new_race(config, settings, device, dtype)
     with_triton = settings.custom_kernels and _triton_imports()
     with_products = with_triton and hardware.card(device).generation >= 8  # Triton leaves a T4's tensor cores unused
-    entrants = _fused_kernels(with_products) if with_triton else {}
+    entrants = _fused_kernels() if with_triton else {}
+    entrants = {name: kernel for name, kernel in entrants.items() if with_products or name not in NEED_PRODUCTS}
     fused = _choose_operations(race, entrants, Probes(config, device, dtype, PROBED_BLOCKS))
     held = held_format(config, settings.quantization)
     shapes = [shape for shape in config.matrix_shapes.values() if held.name in RACED and not shape[1] % BLOCK]
@@ -137,12 +139,11 @@ def _repeated(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     return lambda: [work() for _ in range(TIMED_CALLS)][-1]
 
 
-def _fused_kernels(with_products: bool) -> dict[str, Any]:
+def _fused_kernels() -> dict[str, Any]:
     from mistral_serve.kernels.gpu.operations import add_norm, rope_and_store, swiglu
     from mistral_serve.kernels.gpu.paged_attention import paged_attention, prompt_attention
 
-    attention = {"decode_attention": paged_attention, "prompt_attention": prompt_attention} if with_products else {}
-    return {"add_norm": add_norm, "rope_and_store": rope_and_store, "swiglu": swiglu, **attention}
+    return dict(zip(JOBS, (add_norm, rope_and_store, swiglu, paged_attention, prompt_attention), strict=True))
 
 
 def _triton_imports() -> bool:
