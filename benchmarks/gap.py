@@ -22,16 +22,17 @@ class SleepingDevice:
     def __init__(self, decoder: Any, seconds: float) -> None:
         import torch
 
+        from mistral_serve.model.batch import decode_inputs
+
+        self._decode_inputs = decode_inputs
         self.decoder, self.queues_work, self._seconds = decoder, True, seconds
         self.gaps: list[tuple[int, float]] = []  # rows, and the idle seconds before them
         self._done_at, self._logits = 0.0, torch.arange(WORD + 1.0)[None]
 
     def forward(self, spans: list[Any]) -> Any:
-        from mistral_serve.model.batch import decode_inputs
-
         rows = sum(span.outputs for span in spans)
         if all(span.is_decoding for span in spans):
-            decode_inputs(spans, rows)
+            self._decode_inputs(spans, rows)
             self.gaps.append((rows, time.perf_counter() - self._done_at))
         self._done_at = time.perf_counter() + self._seconds
         return self._logits.expand(rows, -1)
@@ -48,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 64])
     parser.add_argument("--step", type=float, default=20, help="in milliseconds (default: %(default)s)")
-    parser.add_argument("--tokens", type=int, default=150, help="in each answer")
+    parser.add_argument("--tokens", type=int, default=400, help="in each answer")
     args = parser.parse_args()
     settings = Settings(model=str(models.miniature()), device="cpu", prompt_lookup=False)
     read = Sample.read

@@ -25,8 +25,10 @@ class Guessing:
     def guesses(self, answers: list[Sequence]) -> dict[Sequence, list[int]]:
         found: dict[Sequence, list[int]] = {}
         rows = len(answers)
-        for most_rows, guess in ((self.dictated_rows, _dictated), (self.copied_rows, self._copied)):
-            for sequence in answers:
+        constrained = [sequence for sequence in answers if sequence.constraint]
+        ways = (constrained, self.dictated_rows, _dictated), (answers, self.copied_rows, self._copied)
+        for sequences, most_rows, guess in ways:
+            for sequence in sequences:
                 if rows >= most_rows:
                     break
                 room = min(most_rows - rows, sequence.max_tokens - sequence.generated - 1)
@@ -42,12 +44,12 @@ class Guessing:
 
 def _dictated(sequence: Sequence, room: int) -> list[int]:
     """Keys and punctuation, up to where the model has something to say."""
+    assert sequence.constraint
     token_ids: list[int] = []
-    if constraint := sequence.constraint:
-        with ExitStack() as walk:
-            while len(token_ids) < room and (more := _next_dictated(constraint)):
-                walk.enter_context(constraint.trying(more))
-                token_ids += more
+    with ExitStack() as walk:
+        while len(token_ids) < room and (more := _next_dictated(sequence.constraint)):
+            walk.enter_context(sequence.constraint.trying(more))
+            token_ids += more
     return token_ids[:room]
 
 
@@ -70,9 +72,10 @@ def _next_dictated(constraint: Constraint) -> list[int]:
 def look_up(sequence: Sequence, shortest_match: int) -> list[int]:
     """What followed the latest tokens when they last occurred. The longer the match, the more is guessed."""
     sequence.spelling += "".join(map(chr, sequence.token_ids[len(sequence.spelling) :]))
-    text = sequence.spelling
-    for match in range(LONGEST_MATCH, shortest_match - 1, -1):
-        start = text.rfind(text[-match:], 0, -1)
-        if start >= 0:
-            return sequence.token_ids[start + match : start + 2 * match - 1]
-    return []
+    text, end, count = sequence.spelling, len(sequence.spelling) - 1, 0
+    for match in range(shortest_match, LONGEST_MATCH + 1):  # each goes on from the last, so the text is read once
+        start = text.rfind(text[-match:], 0, end)
+        if start < 0:
+            break
+        end, count = start + match, match - 1
+    return sequence.token_ids[end : end + count]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from torch import Tensor
 
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
-from mistral_serve.runtime.hardware import upload
+from mistral_serve.runtime.hardware import download, upload
 
 ALLOWED_REPORTED = 32
 ROWS_AT_ONCE = 64  # of a prompt: 32 MiB in float32 at the real vocabulary
@@ -16,13 +16,12 @@ class Scores:
 
     def __init__(self, logits: Tensor, token_ids: Tensor, top: int) -> None:
         logprobs = logits.float().log_softmax(dim=1)
-        self._parts = token_ids, logprobs.gather(1, token_ids[:, None])[:, 0]
-        self._best = logprobs.topk(min(top, logprobs.shape[1]), dim=1)
+        best = logprobs.topk(min(top, logprobs.shape[1]), dim=1)
+        self._values = download(token_ids, logprobs.gather(1, token_ids[:, None])[:, 0], best.indices, best.values)
 
     def read(self) -> list[Token]:
-        best = zip(self._best.indices.tolist(), self._best.values.tolist(), strict=True)
-        tops = [tuple(zip(*row, strict=True)) for row in best]
-        return [Token(*fields) for fields in zip(*(part.tolist() for part in self._parts), tops, strict=True)]
+        rows = zip(*self._values(), strict=True)
+        return [Token(token_id, own, tuple(zip(*best, strict=True))) for token_id, own, *best in rows]
 
 
 class Report:

@@ -14,7 +14,7 @@ from mistral_serve.engine.history import History
 from mistral_serve.engine.logprobs import Report
 from mistral_serve.engine.sequence import Sampling, Sequence, Token
 from mistral_serve.errors import EngineError
-from mistral_serve.runtime.hardware import upload, upload_flags
+from mistral_serve.runtime.hardware import download, upload, upload_flags
 
 GROUP = 256  # tokens; see `_draw`
 
@@ -59,11 +59,11 @@ class Sample:
         for cutoff, step in (("none", _draw_from_all), ("top_k", _draw_from_best), ("top_p", _draw_from_best)):
             _on_rows([row for row, own in enumerate(cutoffs) if own == cutoff], step, scores, draws, out=chosen)
         self._report = Report(chosen, logits, among_allowed, samplings)
-        self._token_ids = chosen.where(logits.amax(dim=1).isfinite(), -1)
+        self._token_ids = download(chosen.where(logits.amax(dim=1).isfinite(), -1))
 
     def read(self) -> list[Token]:
         """The step's one wait for the device."""
-        token_ids = self._token_ids.tolist()
+        [token_ids] = self._token_ids()
         if -1 in token_ids:
             raise NotFinite("the model computed NaN or infinity for this request; its weights may need another dtype")
         return self._report.tokens(token_ids)

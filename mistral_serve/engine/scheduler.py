@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from mistral_serve.engine import fairness
@@ -64,7 +65,8 @@ class Scheduler:
         answers = [sequence for sequence in self.running if sequence.decoding]
         guesses = {s: ids for s, ids in self.guessing.guesses(answers).items() if self._reserve(s, len(ids))}
         # Single rows first, and the longest of them first, which lets rows of like length attend together.
-        answers.sort(key=lambda sequence: (sequence in guesses, -sequence.computed))
+        answers.sort(key=attrgetter("computed"), reverse=True)
+        answers.sort(key=guesses.__contains__)
         chunks = [Chunk(sequence, sequence.computed, 1, guesses.get(sequence, [])) for sequence in answers]
         if len(answers) == len(self.running):
             self._picture_line.clear()
@@ -110,13 +112,13 @@ class Scheduler:
         for image in list(sequence.encoded):
             if image.positions[-1] < sequence.computed:
                 del sequence.encoded[image]
-        if self.prefix_cache:
+        if self.prefix_cache and sequence.computed % BLOCK_SIZE < tokens:
             for index in range(before // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
                 self.pool.publish(sequence.blocks[index], block_key(sequence, index))
 
     def _grow_or_preempt(self) -> None:
         """Find room for each sequence's newest token. If there is none, one of them gives way."""
-        for sequence in list(self.running):
+        for sequence in [s for s in self.running if len(s.token_ids) > len(s.blocks) * BLOCK_SIZE]:
             while sequence.blocks and not self._reserve(sequence):
                 self._preempt(fairness.first_to_give_way(self.running))
 

@@ -126,7 +126,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.generated > 0 and self.pending == 1
+        return self.prompt_length <= self.computed == len(self.token_ids) - 1
 
     @property
     def scoring(self) -> bool:

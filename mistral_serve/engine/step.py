@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -79,15 +79,11 @@ class Engine:
         return self._run_chunks(chunks[:half]) + self._run_chunks(chunks[half:])
 
     def _forward_and_sample(self, chunks: list[Chunk]) -> list[list[Token]]:
-        logits = self.runner.forward([_span_of(chunk) for chunk in chunks])
-        if any(chunk.sequence.scoring for chunk in chunks):
-            logits = _after_scoring(logits, chunks)
-        counts = [chunk.draws for chunk in chunks]
-        draws = [Draw(chunk.sequence, chunk.guesses[:taken]) for chunk in chunks for taken in range(chunk.draws)]
-        sample = Sample(logits, draws) if draws else None
+        sample = _sample(self.runner.forward([_span_of(chunk) for chunk in chunks]), chunks)
+        rows = list(pairwise(accumulate((chunk.draws for chunk in chunks), initial=0)))
         self._deliver()  # the last step's tokens, while the device is at this one
-        tokens = iter(sample.read() if sample else [])
-        return [list(islice(tokens, count)) for count in counts]
+        tokens = sample.read() if sample else []
+        return [tokens[start:end] for start, end in rows]
 
     def _update(self, plan: Plan, outcome: Outcome) -> None:
         for chunk, result in zip(plan.chunks, outcome.results, strict=True):
@@ -150,8 +146,10 @@ class Engine:
 
 
 def _span_of(chunk: Chunk) -> Span:
-    sequence, end = chunk.sequence, chunk.start + chunk.length
-    images = []
+    sequence = chunk.sequence
+    if sequence.decoding:
+        return Span(chunk.token_ids, chunk.start, sequence.blocks, 1 + len(chunk.guesses))
+    end, images = chunk.start + chunk.length, []
     for image in sequence.images_within(chunk.start, end):
         embeddings = sequence.encoded[image]
         if len(embeddings) != len(image.positions):
@@ -159,7 +157,14 @@ def _span_of(chunk: Chunk) -> Span:
         within = slice(bisect_left(image.positions, chunk.start), bisect_left(image.positions, end))
         if image.positions[within]:  # a chunk can lie wholly between two of a picture's rows
             images.append((image.positions[within], embeddings[within]))
-    return Span(chunk.token_ids, chunk.start, sequence.blocks, chunk.outputs, images, not sequence.decoding)
+    return Span(chunk.token_ids, chunk.start, sequence.blocks, chunk.outputs, images, is_prompt=True)
+
+
+def _sample(logits: Tensor, chunks: list[Chunk]) -> Sample | None:
+    if any(chunk.sequence.scoring for chunk in chunks):
+        logits = _after_scoring(logits, chunks)
+    draws = [Draw(chunk.sequence, chunk.guesses[:taken]) for chunk in chunks for taken in range(chunk.draws)]
+    return Sample(logits, draws) if draws else None
 
 
 def _after_scoring(logits: Tensor, chunks: list[Chunk]) -> Tensor:

@@ -110,10 +110,11 @@ class EngineThread:
 
     def _step_until_stopped(self, engine: Engine) -> None:
         while True:
-            self._woken.clear()  # before looking, so that no later change is missed
-            if self._stopped:
-                return
-            self._empty_inbox()
+            if self._woken.is_set():
+                self._woken.clear()  # before looking, so that no later change is missed
+                if self._stopped:
+                    return
+                self._empty_inbox()
             if not engine.step():
                 self._woken.wait()
 

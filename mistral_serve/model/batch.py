@@ -57,17 +57,15 @@ class Batch:
 
 def decode_inputs(spans: list[Span], rows: int) -> np.ndarray:
     """A row for each token, padded to `rows`. A padding row reads and writes the padding block."""
-    # The device waits for this, and NumPy would take longer over each row than an array takes over all.
-    width, inputs = blocks_for(max([span.end for span in spans])), array("q")
-    padding = array("q", [PADDING_BLOCK])
+    # The device waits for this, and NumPy would take several times as long to fill it.
+    width = TABLE + blocks_for(max([span.end for span in spans]))
+    inputs, at = array("q", [PADDING_BLOCK]) * (rows * width), 0
     for span in spans:
-        table = array("q", span.table[:width])
-        table += padding * (width - len(table))
+        table = span.table[: width - TABLE]
         for position, token_id in enumerate(span.token_ids, span.start):
-            inputs.extend((token_id, position, slot_of(span.table, position)))
-            inputs += table
-    inputs += padding * (rows * (TABLE + width) - len(inputs))
-    return np.ndarray((rows, TABLE + width), np.int64, inputs)
+            inputs[at : at + TABLE + len(table)] = array("q", [token_id, position, slot_of(table, position), *table])
+            at += width
+    return np.ndarray((rows, width), np.int64, inputs)
 
 
 def decode_batch(inputs: Tensor, kernels: Kernels) -> Batch:

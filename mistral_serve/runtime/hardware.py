@@ -123,6 +123,18 @@ def upload(values: object, device: torch.device, dtype: type = np.int64) -> torc
     return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
 
 
+def download(*tensors: torch.Tensor) -> Callable[[], list[list[Any]]]:
+    """Queue copies to the host. The function waits for them, and gives their values."""
+    arrays = [tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors]
+    wait = mark(tensors[0].device)
+
+    def values() -> list[list[Any]]:
+        wait()
+        return [array.tolist() for array in arrays]
+
+    return values
+
+
 def upload_flags(bits: np.ndarray, count: int, device: torch.device) -> torch.Tensor:
     """Rows of `count` booleans, from bytes that hold eight each, lowest bit first. They travel as bits."""
     if device.type == "cpu":

@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from mistral_serve import Settings
 from mistral_serve.checkpoint.config import parse_config
+from mistral_serve.engine import logprobs, sampling
 from mistral_serve.engine.sampling import Draw, Sample
 from mistral_serve.engine.sequence import Sampling, Sequence
 from mistral_serve.kernels import Kernels
@@ -113,12 +114,15 @@ def test_quantizing_keeps_every_tensor_on_the_device_and_never_waits_for_it(samp
     assert [part.packed.device for part in held] == [meta] * 7
 
 
-def test_sampling_and_scoring_are_queued_before_the_device_is_read():
+def test_sampling_and_scoring_never_wait_for_the_device(monkeypatch):
+    """Tensors on `meta` have no values, so only the queued copies to the host are left out."""
+    copies = []
+    for module in (sampling, logprobs):
+        monkeypatch.setattr(module, "download", lambda *tensors: copies.extend(tensors))
     kinds = [{}, {"top_k": 5}, {"top_p": 0.5}, {"repetition_penalty": 1.2}, {"temperature": 0, "top_logprobs": 3}]
     draws = [Draw(Sequence(Prompt([1, 2]), Sampling(**{"temperature": 1} | kind), 9), [7]) for kind in kinds]
-    with CountReads() as host:
-        sample = Sample(torch.randn(5, 131072), draws)
-    assert (host.reads, len(sample.read())) == (0, 5)
+    Sample(torch.empty(5, 131072, device="meta"), draws)
+    assert sum(copy.numel() for copy in copies) == 5 + 2 * (1 + 3)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
