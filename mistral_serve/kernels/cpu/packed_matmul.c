@@ -4,16 +4,15 @@
 // scale. A piece's dot product is then exact, and the pieces are added in their order. So a row's result depends
 // neither on the other rows nor on the threads.
 //
-// int4's codes are multiplied as they are, and the zero points are taken off afterwards. The argument `has_zeros` is a
-// constant wherever it matters, so that format gets code of its own.
-
-#include <stdbool.h>
+// int4's codes are multiplied as they are, and the zero points are taken off afterwards. Formats and kinds are
+// constants wherever it matters, so each gets code of its own.
 
 #include "tiles.h"
 
 enum {
   PIECES = BLOCK / PIECE,
   VECTORS = WIDTH / LANES, // across a tile
+  MAX_GROUPS = 4,          // vectors that a lone row takes at once
   MAX_ROWS = 22 * ROWS,    // that one pass over a tile serves; their sums then fit the first-level cache
   WINDOW = 16,             // tiles that are fetched ahead together
   STREAMS = 4,             // parts of a window, which are fetched in turn
@@ -24,32 +23,57 @@ enum {
 typedef struct {
   Bytes weights[BLOCK / 4][VECTORS];
   Vector scales[2][VECTORS], zeros[2][VECTORS]; // int4 has them for each half of the block
+  const char *tiles;                            // of the whole matrix, and which of them this is
+  long index;
 } Panel;
+
+// Where a panel's weights are. A lone row would read them only once, so it takes NF4 straight from the tile.
+typedef enum { UNPACKED, WITH_ZEROS, STILL_NF4 } Kind;
 
 const char *variant(void) { return VARIANT; }
 
 long scratch_bytes(long rows, long inputs) { return rows * (inputs / PIECE) * sizeof(Piece); }
 
-// Add GROUPS vectors of a panel's outputs, from `first` on, to the sums of some rows.
-INLINE void add_products(const int rows, const bool has_zeros, const Panel *panel, int first, const Piece (*x)[PIECES],
-                         Vector (*sums)[VECTORS]) {
-  Vector parts[ROWS][GROUPS];
+// The CPU's own prefetcher stops at each page's end, so we ask for the next window of tiles while working on this one.
+// A Xeon core reads much faster from several pages in turn than from one, so the window is fetched as STREAMS parts.
+// Each `turn` of each tile asks for a line of each part. The turns are spaced out, since a burst would be dropped.
+INLINE void fetch_ahead(const Panel *panel, long format, int turn) {
+  const unsigned long index = panel->index, size = tile_bytes(format);
+  const char *share = panel->tiles + (index / WINDOW + 1) * WINDOW * size + index % WINDOW * (size / STREAMS);
+  EACH(part, STREAMS) __builtin_prefetch(share + part * (WINDOW / STREAMS * size) + turn * LINE, 0, 2);
+}
+
+INLINE const void *tile_of(const Panel *panel, long format) { return panel->tiles + panel->index * tile_bytes(format); }
+
+// Inputs 4 * `four` and on, of one vector of outputs.
+INLINE Bytes unpacked(const Tile *tile, long format, int four, int vector) {
+  const uint32_t *words = &tile->words[four / 2][vector * LANES];
+  return format == NF4 ? looked_up(NF4_BYTES, nibbles(words, four % 2 ? 0 : 4)) : nibbles(words, four % 2 ? 4 : 0);
+}
+
+// Add `groups` vectors of a panel's outputs, from `first` on, to the sums of some rows.
+INLINE void add_products(const Kind kind, const int rows, const int groups, const Panel *panel, int first,
+                         const Piece (*x)[PIECES], Vector (*sums)[VECTORS]) {
+  Vector parts[ROWS][MAX_GROUPS];
   EACH(piece, PIECES) {
-    Dots dots[ROWS][GROUPS];
+    Dots dots[ROWS][MAX_GROUPS];
     EACH(i, PIECE / 4) {
-      Bytes weights[GROUPS];
-      EACH(g, GROUPS) {
-        weights[g] = panel->weights[piece * PIECE / 4 + i][first + g];
+      const int four = piece * PIECE / 4 + i, every = 2 * VECTORS / groups;
+      if (kind == STILL_NF4 && four % every == 0) fetch_ahead(panel, NF4, (first / groups * BLOCK / 4 + four) / every);
+      Bytes weights[MAX_GROUPS];
+      EACH(g, kind == STILL_NF4 ? 0 : groups) {
+        weights[g] = panel->weights[four][first + g];
         PIN(weights[g]);
       }
-      EACH(r, rows) EACH(g, GROUPS) {
-        const Dots before = i ? dots[r][g] : has_zeros ? no_dots() : offset_of(&x[r][piece]);
+      EACH(r, rows) EACH(g, groups) {
+        if (kind == STILL_NF4) weights[g] = unpacked(tile_of(panel, NF4), NF4, four, first + g);
+        const Dots before = i ? dots[r][g] : kind == WITH_ZEROS ? no_dots() : offset_of(&x[r][piece]);
         dots[r][g] = add_dots(before, weights[g], word_at(x[r][piece].values[i]));
         PIN(dots[r][g]);
       }
     }
-    const int span = has_zeros ? PIECES / 2 : PIECES, half = piece / span; // pieces that share a weight's scale
-    EACH(r, rows) EACH(g, GROUPS) {
+    const int span = kind == WITH_ZEROS ? PIECES / 2 : PIECES, half = piece / span; // pieces that share a scale
+    EACH(r, rows) EACH(g, groups) {
       const Vector dot = __builtin_convertvector(finished(dots[r][g]), Vector), scale = spread(x[r][piece].scale);
       if (piece % span)
         parts[r][g] = fused_lanes(dot, scale, parts[r][g]);
@@ -57,60 +81,57 @@ INLINE void add_products(const int rows, const bool has_zeros, const Panel *pane
         parts[r][g] = dot * scale;
       PIN(parts[r][g]);
     }
-    if (piece % span == span - 1) EACH(r, rows) EACH(g, GROUPS) {
-        Vector part = parts[r][g];
-        if (has_zeros) part = fused_lanes(panel->zeros[half][first + g], spread(x[r][piece - 1].sum), part);
-        sums[r][first + g] = fused_lanes(panel->scales[half][first + g], part, sums[r][first + g]);
-      }
-  }
-}
-
-INLINE void add_rows(const int rows, const bool has_zeros, const Panel *panel, const Piece (*x)[PIECES],
-                     Vector (*sums)[VECTORS]) {
-#pragma GCC unroll 1
-  for (int first = 0; first < VECTORS; first += GROUPS) {
-    __asm__ volatile("" : "+r"(x)); // or the compiler would spread all inputs first, into memory
-    add_products(rows, has_zeros, panel, first, x, sums);
-  }
-}
-
-INLINE void add_panel(const bool has_zeros, const Panel *panel, const Piece (*x)[PIECES], long rows,
-                      Vector (*sums)[VECTORS]) {
-  for (; rows >= ROWS && rows != ROWS + 1; rows -= ROWS, x += ROWS, sums += ROWS)
-    add_rows(ROWS, has_zeros, panel, x, sums);
-  for (; rows >= 2; rows -= 2, x += 2, sums += 2) add_rows(2, has_zeros, panel, x, sums);
-  if (rows) add_rows(1, has_zeros, panel, x, sums);
-}
-
-// The CPU's own prefetcher stops at each page's end, so we ask for the next window of tiles while working on this one.
-// A Xeon core reads much faster from several pages in turn than from one, so the window is fetched as STREAMS parts.
-// Each `turn` of each tile asks for a line of each part.
-INLINE void fetch_ahead(const char *tiles, unsigned long index, long size, int turn) {
-  const char *share = tiles + (index / WINDOW + 1) * WINDOW * size + index % WINDOW * (size / STREAMS);
-  EACH(part, STREAMS) __builtin_prefetch(share + part * (WINDOW / STREAMS * size) + turn * LINE, 0, 2);
-}
-
-INLINE void unpack_nibbles(const bool has_zeros, const char *tiles, long index, Panel *panel) {
-  const long size = tile_bytes(has_zeros ? BLOCK : NF4);
-  const Tile *tile = (const Tile *)(tiles + index * size);
-  for (int word = 0; word < BLOCK / 8; word++) {
-    fetch_ahead(tiles, index, size, word);
-    EACH(v, VECTORS) EACH(odd, 2) {
-      const Bytes codes = nibbles(&tile->words[word][v * LANES], odd == has_zeros ? 4 : 0);
-      panel->weights[2 * word + odd][v] = has_zeros ? codes : looked_up(NF4_BYTES, codes);
+    if (piece % span < span - 1) continue;
+    EACH(r, rows) EACH(g, groups) {
+      Vector part = parts[r][g];
+      if (kind == WITH_ZEROS) part = fused_lanes(panel->zeros[half][first + g], spread(x[r][piece - 1].sum), part);
+      sums[r][first + g] = fused_lanes(panel->scales[half][first + g], part, sums[r][first + g]);
     }
   }
 }
 
-INLINE void unpack_nf4(const Tile *tiles, long index, Panel *panel) {
-  unpack_nibbles(false, (const char *)tiles, index, panel);
-  fetch_ahead((const char *)tiles, index, sizeof *tiles, BLOCK / 8);
-  for (int i = 0; i < WIDTH; i++) ((float *)panel->scales)[i] = from_bfloat16(tiles[index].scales[i]);
+INLINE void add_rows(const Kind kind, const int rows, const Panel *panel, const Piece (*x)[PIECES],
+                     Vector (*sums)[VECTORS]) {
+  const int groups = rows == 1 ? MAX_GROUPS : GROUPS;
+#pragma GCC unroll 1
+  for (int first = 0; first < VECTORS; first += groups) {
+    __asm__ volatile("" : "+r"(x)); // or the compiler would spread all inputs first, into memory
+    add_products(kind, rows, groups, panel, first, x, sums);
+  }
+}
+
+INLINE void add_panel(const Kind kind, const Panel *panel, const Piece (*x)[PIECES], long rows,
+                      Vector (*sums)[VECTORS]) {
+  for (; rows >= ROWS && rows != ROWS + 1; rows -= ROWS, x += ROWS, sums += ROWS) add_rows(kind, ROWS, panel, x, sums);
+  for (; rows >= 2; rows -= 2, x += 2, sums += 2) add_rows(kind, 2, panel, x, sums);
+  if (rows) add_rows(kind, 1, panel, x, sums);
+}
+
+INLINE void unpack_nibbles(Panel *panel, long format) {
+  const Tile *tile = tile_of(panel, format);
+  for (int word = 0; word < BLOCK / 8; word++) {
+    fetch_ahead(panel, format, word);
+    EACH(v, VECTORS) EACH(i, 2) panel->weights[2 * word + i][v] = unpacked(tile, format, 2 * word + i, v);
+  }
+}
+
+INLINE void copy_bytes(Panel *panel) {
+  const ByteTile *tile = tile_of(panel, INT8);
+  for (int four = 0; four < BLOCK / 4; four++) {
+    fetch_ahead(panel, INT8, four);
+    EACH(v, VECTORS) panel->weights[four][v] = ((const Bytes *)tile->weights[four])[v];
+  }
+}
+
+// They are a tile's last bytes.
+INLINE void widen_scales(Panel *panel, long format) {
+  const uint16_t *scales = (const uint16_t *)((const char *)tile_of(panel, format) + tile_bytes(format)) - WIDTH;
+  fetch_ahead(panel, format, tile_bytes(format) / (STREAMS * LINE));
+  for (int i = 0; i < WIDTH; i++) ((float *)panel->scales)[i] = from_bfloat16(scales[i]);
 }
 
 // `runs` are the strip's, and `start` is the tile's first input.
-INLINE void unpack_int4(const char *tiles, long index, const Run *runs, long length, long start, Panel *panel) {
-  unpack_nibbles(true, tiles, index, panel);
+INLINE void take_runs(Panel *panel, const Run *runs, long length, long start) {
   EACH(half, 2) {
     const Run *run = runs + ((start + half * BLOCK / 2) >> __builtin_ctzl(length));
     EACH(v, VECTORS) {
@@ -121,32 +142,25 @@ INLINE void unpack_int4(const char *tiles, long index, const Run *runs, long len
   }
 }
 
-// The copy spaces out the requests to memory, of which a burst would be dropped.
-INLINE void unpack_int8(const ByteTile *tiles, long index, Panel *panel) {
-  for (int four = 0; four < BLOCK / 4; four++) {
-    fetch_ahead((const char *)tiles, index, sizeof *tiles, four);
-    EACH(v, VECTORS) panel->weights[four][v] = ((const Bytes *)tiles[index].weights[four])[v];
-  }
-  fetch_ahead((const char *)tiles, index, sizeof *tiles, BLOCK / 4);
-  for (int i = 0; i < WIDTH; i++) ((float *)panel->scales)[i] = from_bfloat16(tiles[index].scales[i]);
-}
-
 // One strip of outputs for `count` rows, whose pieces lie `rows` apart for each block.
 static void add_strip(const char *tiles, const Run *runs, long format, long strip, long blocks,
                       const Piece (*pieces)[PIECES], long rows, long count, Vector (*sums)[VECTORS]) {
   _Alignas(LINE) Panel panel;
-  for (long block = 0, index = strip * blocks; block < blocks; block++, index++, pieces += rows) {
-    if (format == NF4)
-      unpack_nf4((const Tile *)tiles, index, &panel);
-    else if (format == INT8)
-      unpack_int8((const ByteTile *)tiles, index, &panel);
-    else
-      unpack_int4(tiles, index, runs, format, block * BLOCK, &panel);
-
-    if (format == NF4 || format == INT8)
-      add_panel(false, &panel, pieces, count, sums);
-    else
-      add_panel(true, &panel, pieces, count, sums);
+  panel.tiles = tiles;
+  for (long block = 0; block < blocks; block++, pieces += rows) {
+    panel.index = strip * blocks + block;
+    if (format == NF4 && count == 1) {
+      widen_scales(&panel, NF4);
+      add_rows(STILL_NF4, 1, &panel, pieces, sums);
+    } else if (format == NF4 || format == INT8) {
+      format == NF4 ? unpack_nibbles(&panel, NF4) : copy_bytes(&panel);
+      widen_scales(&panel, format);
+      add_panel(UNPACKED, &panel, pieces, count, sums);
+    } else {
+      unpack_nibbles(&panel, INT4);
+      take_runs(&panel, runs, format, block * BLOCK);
+      add_panel(WITH_ZEROS, &panel, pieces, count, sums);
+    }
   }
 }
 

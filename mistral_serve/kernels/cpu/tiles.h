@@ -9,8 +9,8 @@ enum {
   WIDTH = 64, // outputs in a tile
 };
 
-// A format is one of these, or else int4 with runs of that length: 32, 64 or 128.
-enum { NF4 = 0, INT8 = 8 };
+// A format is one of these. int4's is the length of its runs, and so may also be 64 or 128.
+enum { NF4 = 0, INT8 = 8, INT4 = 32 };
 
 // A word is four of bitsandbytes' bytes, unchanged: eight inputs of one output, the even ones in the high halves.
 // Outputs lie side by side, so a vector of words works on as many outputs as it has lanes.
@@ -37,4 +37,4 @@ INLINE long tile_bytes(long format) {
   return format == NF4 ? sizeof(Tile) : format == INT8 ? sizeof(ByteTile) : BLOCK / 2 * WIDTH;
 }
 INLINE long strips(long outputs) { return (outputs + WIDTH - 1) / WIDTH; }
-INLINE long runs_in(long inputs, long format) { return format > INT8 ? (inputs + format - 1) / format : 0; }
+INLINE long runs_in(long inputs, long format) { return format >= INT4 ? (inputs + format - 1) / format : 0; }
