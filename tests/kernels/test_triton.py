@@ -13,7 +13,7 @@ from mistral_serve.kernels.gpu.surroundings import prepare_for_triton
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no Triton")
 
-BFLOAT16 = ("matmul/bfloat16", "int4/bfloat16", "fused/bfloat16", "attention/bfloat16")
+BFLOAT16 = ("matmul/bfloat16", "int4/bfloat16", "fused/bfloat16", "attention/bfloat16", "instructions/bfloat16")
 FILL_THE_CACHE = """
 import os, subprocess, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -45,7 +45,6 @@ def run(script, home, *arguments):
             (
                 "tilings/bfloat16",
                 "faults/bfloat16",
-                "instructions/bfloat16",
                 "matmul/float16",
                 "int4/float16",
                 "fused/float16",

@@ -97,7 +97,7 @@ def check_instructions(dtype):
         for tiling in chain(*packed_matmul.TILINGS.values()):
             found = integer_instructions_a_weight(matrix, dtype, tiling)
             assert 0.5 < found <= most, (matrix.layout, tiling, found)
-            print(f"{matrix.layout}, {tiling}: {found:.2f}")
+            print(f"{matrix.layout}, {tiling}: {found:.2f} integer instructions a weight")
 
 
 def check_that_faults_are_caught(dtype):

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 TILINGS = {
     16: [Tiling(16, 128, 4, 4), Tiling(16, 64, 4, 4)],
     32: [Tiling(32, 128, 4, 4), Tiling(32, 64, 4, 4)],
-    64: [Tiling(64, 128, 4, 3)],
+    64: [Tiling(64, 128, 8, 3)],  # four warps would run out of registers
     128: [Tiling(128, 128, 8, 2)],
 }
 
