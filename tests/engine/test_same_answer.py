@@ -129,8 +129,8 @@ def test_a_record_of_booleans_takes_one_pass_for_each_value(demo_llm, monkeypatc
 def test_the_real_towers_bits_do_not_depend_on_the_threads(dtype):
     source = models.mistral3_config(models.MINIATURE_TEXT, models.REAL_VISION | {"num_hidden_layers": 1})
     matrices = Matrices(parse_config(source), RandomTensors(source, "cpu", torch.bfloat16))
-    pixels, found = torch.randn(3, 84, 140, generator=torch.Generator().manual_seed(0)).numpy(), []
-    for threads in (1, 3, 8):
+    pixels, found = torch.randn(3, 308, 364, generator=torch.Generator().manual_seed(0)).numpy(), []
+    for threads in (1, 3, 7):
         torch.set_num_threads(threads)
         tower = Tower(Weights(matrices, torch.device("cpu"), dtype, "nf4"))
         tower.build()
