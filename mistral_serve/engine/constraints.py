@@ -1,8 +1,6 @@
 """Constrained decoding: llguidance says, before each token, which ones keep the reply inside its grammar."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -41,19 +39,6 @@ class Constraint:
         self._note(token_id)
         self.matcher.consume_token(token_id)
         self.recover()
-
-    @contextmanager
-    def trying(self, token_ids: list[int]) -> Iterator[None]:
-        """Advance by tokens that fit, and go back afterwards."""
-        text, length = self.text, len(self.reply)
-        try:
-            for token_id in token_ids:
-                self.advance(token_id)
-            yield
-        finally:
-            self.matcher.rollback(len(self.reply) - length)
-            del self.reply[length:]
-            self.text = text
 
     def fitting(self, token_ids: list[int]) -> list[int]:
         """As many of the first as the reply could go on with, short of its end."""

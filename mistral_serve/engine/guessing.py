@@ -4,11 +4,12 @@ Each is still drawn from its own row of logits, and counts only if the draw agre
 the seed and the position, so a guess changes neither a token nor a log-probability, greedy or sampled.
 """
 
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
 
 from mistral_serve.engine.constraints import Constraint
 from mistral_serve.engine.sequence import Sequence
+from mistral_serve.errors import InvalidRequest
 from mistral_serve.schemas.json_text import ends_in_string
 
 LONGEST_MATCH = 5
@@ -46,9 +47,12 @@ def _dictated(sequence: Sequence, room: int) -> list[int]:
     """Keys and punctuation, up to where the model has something to say."""
     assert sequence.constraint
     token_ids: list[int] = []
-    with ExitStack() as walk:
-        while len(token_ids) < room and (more := _next_dictated(sequence.constraint)):
-            walk.enter_context(sequence.constraint.trying(more))
+    ahead = sequence.constraint
+    with suppress(InvalidRequest):  # the reply finds that fault itself, if it gets there
+        while len(token_ids) < room and (more := _next_dictated(ahead)):
+            ahead = ahead if token_ids else ahead.copy()
+            for token_id in more:
+                ahead.advance(token_id)
             token_ids += more
     return token_ids[:room]
 

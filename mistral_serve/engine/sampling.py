@@ -1,7 +1,6 @@
 """From logits to tokens, for a whole batch. Each row follows its own request's settings and no other's."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -112,16 +111,19 @@ def _add_biases(scores: Tensor, samplings: list[Sampling]) -> None:
 
 
 def _masks(draws: list[Draw], size: int) -> tuple[list[int], Masks]:
-    """The rows that have a grammar, and their masks. The grammars walk through their guesses together, and back."""
-    left = {row: draw.sequence.constraint for row, draw in enumerate(draws) if draw.sequence.constraint}
+    """The rows that have a grammar, and their masks. Copies of the grammars walk through their guesses together.
+
+    llguidance's `rollback` would not do: it keeps the last mask, and may give it again for another text.
+    """
+    places = {row: draw.sequence.constraint for row, draw in enumerate(draws) if draw.sequence.constraint}
     rows: list[int] = []
     parts: list[Masks] = []
-    with ExitStack() as walk:
-        while level := [row for row in left if len(draws[row].guessed) == len(parts)]:
-            for row in level if parts else []:
-                walk.enter_context(left[row].trying(draws[row].guessed[-1:]))
-            parts.append(next_masks([left.pop(row) for row in level], size))
-            rows += level
+    while level := [row for row in places if len(draws[row].guessed) == len(parts)]:
+        for row in level if parts else []:
+            places[row] = places[row - 1].copy() if len(parts) == 1 else places[row - 1]
+            places[row].advance(draws[row].guessed[-1])
+        parts.append(next_masks([places[row] for row in level], size))
+        rows += level
     bits = np.concatenate([part.bits for part in parts])
     return rows, Masks(bits, [merges for part in parts for merges in part.merges], size)
 

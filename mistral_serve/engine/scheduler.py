@@ -82,7 +82,7 @@ class Scheduler:
         if sequence.pending:
             return False
         ended = sequence.append(tokens[0])
-        for guess, token in zip(chunk.guesses, tokens[1:], strict=True):
+        for guess, token in zip(chunk.guesses, tokens[1:], strict=False):  # a retry drops the guesses
             if ended or guess != sequence.token_ids[-1]:
                 break
             self._advance(sequence, 1)  # a right guess is in the cache already

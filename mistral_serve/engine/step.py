@@ -72,9 +72,11 @@ class Engine:
         try:
             return list(self._forward_and_sample(chunks))
         except Exception as error:
-            if len(chunks) == 1:
+            if len(chunks) == 1 and not chunks[0].guesses:
                 return [[] if chunks[0].sequence.finished else self._explain(error)]
         # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+        if len(chunks) == 1:  # the fault may lie where only a wrong guess leads
+            return self._run_chunks([chunks[0]._replace(guesses=[])])
         half = len(chunks) // 2
         return self._run_chunks(chunks[:half]) + self._run_chunks(chunks[half:])
 
