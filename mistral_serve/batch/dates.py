@@ -7,8 +7,9 @@ Whatever it is told, a model that has been copying may go on with "16/02/2027". 
 import datetime
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import reduce
+from itertools import groupby
 from operator import getitem
 
 from jsonschema import Draft202012Validator, SchemaError, ValidationError
@@ -44,22 +45,41 @@ def with_free_dates(schema: Schema) -> Schema | None:
 
 def with_iso_dates(text: str, schema: Schema) -> str | None:
     """An answer that fits `schema`, from one with free dates. None if that would take a guess."""
-    if not (misfits := misfits_of(text, schema)):
-        return text
-    dates = {(0, *each.absolute_path): each.instance for each in _of_dates(misfits)}
-    notation = notation_of(filter(None, map(printed, dates.values())))
-    holder = [json.loads(text)]  # the whole answer may be a date
-    for (*path, last), date in dates.items():
-        reduce(getitem, path, holder)[last] = _iso(date, notation) or date
-    text = json.dumps(holder[0], ensure_ascii=False)
-    return None if misfits_of(text, schema) else text
+    schema = {key: value for key, value in schema.items() if key != "$schema"}  # drafts 4 and 6 check no dates
+    try:
+        if not (misfits := misfits_of(text, schema)):
+            return text
+        dates = {tuple(each.absolute_path): each.instance for each in _of_dates(misfits)}
+        notation = notation_of(filter(None, map(printed, dates.values())))
+        text = _replaced(text, {path: _iso(date, notation) or date for path, date in dates.items()})
+        return None if misfits_of(text, schema) else text
+    except (ArithmeticError, RecursionError):  # from a huge number's `multipleOf`, or a `$ref` that leads to itself
+        return None
 
 
-def _of_dates(misfits: Iterable[ValidationError]) -> Iterator[ValidationError]:
+def _of_dates(misfits: Iterable[ValidationError]) -> list[ValidationError]:
+    """None of them if anything else is wrong. Of a union, those of the first branch where nothing else is."""
+    found = []
     for misfit in misfits:
+        branches = groupby(misfit.context, lambda each: list(each.relative_schema_path)[:1])
         if (misfit.validator, misfit.validator_value) == ("format", "date"):
-            yield misfit
-        yield from _of_dates(misfit.context)  # the branches of a union
+            found.append(misfit)
+        elif within := next(filter(None, (_of_dates(branch) for _, branch in branches)), None):
+            found += within
+        else:
+            return []
+    return found
+
+
+def _replaced(text: str, strings: dict[tuple[str | int, ...], str]) -> str:
+    """JSON with other strings at some paths. Writing it anew would round its numbers."""
+    parts = re.split(r'("(?:[^"\\]|\\.)*")', text)
+    values = {place for place in range(1, len(parts), 2) if not parts[place + 1].lstrip().startswith(":")}
+    places = json.loads("".join(str(place) if place in values else part for place, part in enumerate(parts)))
+    for path, string in strings.items():
+        if isinstance(place := reduce(getitem, path, places), int):  # as it is not if the date is a key
+            parts[place] = json.dumps(string)
+    return "".join(parts)
 
 
 def _iso(text: str, notation: Notation) -> str | None:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from mistral_serve import Settings
 from mistral_serve.batch import Job, run, run_on
+from mistral_serve.batch.dates import with_iso_dates
 from tests.batch.clerk import Dictated
 from tests.batch.files import an_object, column, read_jsonl, write_jsonl
 
@@ -94,3 +95,27 @@ def test_the_whole_answer_may_be_a_date(outcome):
 )
 def test_a_schema_that_cannot_be_loosened_is_enforced_as_it_is(outcome, schema):
     assert outcome(schema, {"day": "5 Nov 1927", "name": "Zoë"}) == HELD
+
+
+def test_a_schema_from_before_json_schema_had_dates_gets_them_too(outcome):
+    schema = an_object(day=DATE) | {"$schema": "http://json-schema.org/draft-04/schema#"}
+    assert outcome(schema, {"day": "5 Nov 2027"}) == {"day": "2027-11-05"}
+
+
+def test_text_that_is_a_date_only_in_another_branch_stays_as_it_is(outcome):
+    sale, note = (
+        an_object(kind={"const": kind}, about=about, day=DATE) for kind, about in enumerate([DATE, {"type": "string"}])
+    )
+    copied = {"kind": 1, "about": "5 Nov 2027", "day": "5 Nov 2027"}
+    assert outcome({"anyOf": [sale, {"not": {}}, note]}, copied) == copied | {"day": "2027-11-05"}
+
+
+@pytest.mark.parametrize("other", ["19.90", "12345678901234567.89", "1e999", r'"\ud83d\": "'])
+def test_all_else_stays_as_the_model_wrote_it(other):
+    text = f'{{"other" :{other},"day":"5 Nov 2027"}}'
+    assert with_iso_dates(text, an_object(other={}, day=DATE)) == text.replace("5 Nov 2027", "2027-11-05")
+
+
+def test_an_answer_that_cannot_be_checked_is_asked_for_again(outcome):
+    schema = an_object(day=DATE, total={"type": "number", "multipleOf": 0.01})
+    assert outcome(schema, {"day": "5 Nov 2027", "total": 10**30}) == HELD
