@@ -8,6 +8,7 @@ import datetime
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import reduce
 from itertools import groupby
 from operator import getitem
@@ -24,6 +25,8 @@ from mistral_serve.errors import InvalidRequest
 
 LONGEST = 40  # characters, with a weekday and a month's name
 YEARS_AHEAD = 20  # a year of two digits that would lie further off is in the last century
+
+Doubts = dict[str, set[str]]  # by a date as it is printed, what it may mean
 
 
 def with_free_dates(schema: Schema) -> Schema | None:
@@ -43,18 +46,28 @@ def with_free_dates(schema: Schema) -> Schema | None:
     return free
 
 
-def with_iso_dates(text: str, schema: Schema) -> str | None:
-    """An answer that fits `schema`, from one with free dates. None if that would take a guess."""
+def with_iso_dates(text: str, schema: Schema) -> str | Doubts:
+    """An answer that fits `schema`, from one with free dates. If that would take a guess, its ambiguous dates."""
     schema = {key: value for key, value in schema.items() if key != "$schema"}  # drafts 4 and 6 check no dates
     try:
         if not (misfits := misfits_of(text, schema)):
             return text
         dates = {tuple(each.absolute_path): each.instance for each in _of_dates(misfits)}
         notation = notation_of(filter(None, map(printed, dates.values())))
-        text = _replaced(text, {path: _iso(date, notation) or date for path, date in dates.items()})
-        return None if misfits_of(text, schema) else text
+        meanings = {date: _meanings(date, notation) for date in dates.values()}
+        text = _replaced(text, {path: min(meanings[date]) for path, date in dates.items() if len(meanings[date]) == 1})
+        return {date: days for date, days in meanings.items() if len(days) > 1} if misfits_of(text, schema) else text
     except (ArithmeticError, RecursionError):  # from a huge number's `multipleOf`, or a `$ref` that leads to itself
-        return None
+        return {}
+
+
+def unsettled(text: str, doubts: Doubts) -> str | None:
+    """The cause, if an answer that was held to ISO dates has none of an ambiguous date's meanings."""
+    for date, days in doubts.items():
+        if not any(f'"{day}"' in text for day in days):
+            advice = "make its field a plain string"
+            return f"a date is ambiguous, and the model garbled it; {advice}: {date} is {' or '.join(sorted(days))}"
+    return None
 
 
 def _of_dates(misfits: Iterable[ValidationError]) -> list[ValidationError]:
@@ -82,12 +95,13 @@ def _replaced(text: str, strings: dict[tuple[str | int, ...], str]) -> str:
     return "".join(parts)
 
 
-def _iso(text: str, notation: Notation) -> str | None:
+def _meanings(text: str, notation: Notation) -> set[str]:
     found = printed(text)
-    if not found or len(found.styles(notation)) > 1 or re.fullmatch(r"\d\d-\d\d-\d\d", text):  # a year may lead that
-        return None
-    days = [day for day in found.values(notation) if type(day) is datetime.date]
-    if days[1:]:
+    days = {day for day in (found.values(notation) if found else ()) if type(day) is datetime.date}
+    if re.fullmatch(r"\d\d-\d\d-\d\d", text):  # a year may lead that
+        with suppress(ValueError):
+            days |= {datetime.date.fromisoformat(century + text) for century in ("19", "20")}
+    if len({day.year for day in days}) > 1:
         latest = datetime.date.today().year + YEARS_AHEAD
-        days = [day for day in days if latest - 100 < day.year <= latest]
-    return days[0].isoformat() if len(days) == 1 else None
+        days = {day for day in days if latest - 100 < day.year <= latest}
+    return {day.isoformat() for day in days}

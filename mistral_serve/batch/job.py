@@ -21,7 +21,7 @@ from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import Job, shared_request
 from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.corrections.keeper import Keeper, is_editable
-from mistral_serve.batch.dates import with_free_dates, with_iso_dates
+from mistral_serve.batch.dates import Doubts, unsettled, with_free_dates, with_iso_dates
 from mistral_serve.batch.earlier_reading import read_differently
 from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import READING, Entry, Journal, Source
@@ -156,16 +156,20 @@ def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal
         mininterval=0.2 if sys.stderr.isatty() else 30,  # a night's log stays short
         maxinterval=60,
     ) as progress:
+        doubts: dict[int, Doubts] = {}
 
         def keep(row: int, outcome: Outcome, to_fit: Schema | None = None) -> None:
             key, question = ledger.asked(row)
             answer = work.answer(question, outcome)
-            if to_fit and answer.generated_text and not answer.error:
-                answer.generated_text = with_iso_dates(answer.generated_text, to_fit)
-                if answer.generated_text is None:  # it is asked again, and held to the schema itself
+            if answer.generated_text and not answer.error:
+                fitted = with_iso_dates(answer.generated_text, to_fit) if to_fit else answer.generated_text
+                if not isinstance(fitted, str):  # it is asked again, and held to the schema itself
+                    doubts[row] = fitted
                     summary.tokens += answer.tokens
                     summary.prompt_tokens += answer.prompt_tokens
                     return
+                answer.generated_text = fitted
+                answer.error = None if to_fit else unsettled(fitted, doubts.get(row, {}))
             if not ledger.settle(row, answer):
                 return  # a worker that dies has its rows sent again
             if not answer.error:

@@ -53,9 +53,7 @@ THIS_YEAR = datetime.date.today().year
         (["04/03/2027", "03/25/2027"], ["2027-04-03", "2027-03-25"]),
         (["14 July 1789"], ["1789-07-14"]),
         *(([f"1.5.{year % 100:02}"], [f"{year}-05-01"]) for year in (THIS_YEAR + 5, THIS_YEAR - 70)),
-        (["04/03/2027"], HELD),
-        (["04/03/2027", "25/03/2027", "03/25/2027"], HELD),
-        (["27-03-04"], HELD),
+        (["04/04/2027"], ["2027-04-04"]),
         (["2027-02-30"], HELD),
         (["221,27"], HELD),
         ([""], HELD),
@@ -63,6 +61,24 @@ THIS_YEAR = datetime.date.today().year
 )
 def test_a_date_is_converted_if_it_has_one_meaning_and_is_asked_for_again_if_not(outcome, copied, given):
     assert outcome({"type": "array", "items": DATE}, copied) == given
+
+
+@pytest.mark.parametrize(
+    ("copied", "held", "error"),
+    [
+        (["04/03/2027"], ["2027-04-03"], None),
+        (["27-03-04"], ["2027-03-04"], None),
+        (["04/03/2027"], ["4000-04-03"], "04/03/2027 is 2027-03-04 or 2027-04-03"),
+        (["04/03/2027", "25/03/2027", "03/25/2027"], ["2027-03-25"] * 3, "04/03/2027 is"),
+    ],
+)
+def test_an_ambiguous_date_gets_a_meaning_that_the_model_chose_or_fails_its_row(tmp_path, copied, held, error):
+    schema = {"type": "array", "items": DATE}
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Read"}])
+    job = Job(tmp_path / "in.jsonl", tmp_path / "out.jsonl", options={"json_schema": schema})
+    run(job, Settings(), Dictated(lambda request: held if request.json_schema == schema else copied))
+    [row] = read_jsonl(job.output)
+    assert error in row["error"] if error else (row["error"], json.loads(row["generated_text"])) == (None, held)
 
 
 class Stay(BaseModel):
