@@ -49,7 +49,8 @@ def _checked_library(dtype: torch.dtype, cache_dtype: torch.dtype) -> Library | 
     exact, uniform = nf4.plainly_expanded(matrix), int4.random_matrix(matrix.shape, 128, generator)
     try:
         library = Library(dtype, cache_dtype=cache_dtype)
-        require_close(library.nf4(matrix)(x), x @ exact.T)
+        for rows in (x, x[:1]):  # a lone row takes another way
+            require_close(library.nf4(matrix)(rows), rows @ exact.T)
         require_close(library.int4(uniform)(x), uniform.matmul(x))
         require_close(library.bfloat16(Dense(exact.bfloat16()))(x), x @ exact.T)
         table = library.in_8_bits(exact)
