@@ -61,7 +61,8 @@ INLINE void add_products(const Kind kind, const int rows, const int groups, cons
       const int four = piece * PIECE / 4 + i, every = 2 * VECTORS / groups;
       if (kind == STILL_NF4 && four % every == 0) fetch_ahead(panel, NF4, (first / groups * BLOCK / 4 + four) / every);
       Bytes weights[MAX_GROUPS];
-      EACH(g, kind == STILL_NF4 ? 0 : groups) {
+      const int loaded = kind == STILL_NF4 ? 0 : groups;
+      EACH(g, loaded) {
         weights[g] = panel->weights[four][first + g];
         PIN(weights[g]);
       }
