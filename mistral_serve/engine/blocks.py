@@ -53,11 +53,10 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
 
-    def withdraw(self, blocks: list[int]) -> list[int]:
-        """Take a sequence's blocks out of the prefix cache, and return those that no other sequence holds."""
+    def withdraw(self, blocks: list[int]) -> None:
+        """Take blocks out of the prefix cache."""
         for block in blocks:
             self._forget(block)
-        return [block for block in blocks if self._holders[block] == 1]
 
     def release(self, blocks: list[int]) -> None:
         # From the end, so that a prefix loses its tail before its head.

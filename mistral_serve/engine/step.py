@@ -47,14 +47,11 @@ class Engine:
 
     def finish(self, sequence: Sequence, error: Exception | None = None) -> None:
         """Its reader first gets what was drawn. If the reply ends within that, the error came too late to matter."""
-        if isinstance(error, NotFinite):  # a NaN that stayed in the cache would spoil the block's next holder
-            self.runner.clear(self.scheduler.pool.withdraw(sequence.blocks))
-        try:
-            error = None if sequence.deliver() else error
-        except Exception as fault:
-            error = self._explain(fault)
+        if isinstance(error, NotFinite):  # or the next request with its prefix would get its NaN
+            self.scheduler.pool.withdraw(sequence.blocks)
+        ended, fault = self._pass_on(sequence)
         self.scheduler.remove(sequence)
-        sequence.finish(error)
+        sequence.finish(fault if ended else error)
 
     def _drop_cancelled(self) -> None:
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
@@ -115,15 +112,19 @@ class Engine:
         """Turn tokens into text. Readers are woken last, since each takes the GIL."""
         sequences, self._to_deliver = [sequence for sequence in self._to_deliver if sequence.undelivered], []
         for sequence in sequences:
-            try:
-                stopped, error = sequence.deliver(), None
-            except Exception as fault:  # from the request's own reader
-                stopped, error = True, self._explain(fault)
-            if stopped:
-                self.finish(sequence, error)
+            ended, fault = self._pass_on(sequence)
+            if ended:
+                self.finish(sequence, fault)
         for sequence in sequences:
             if not sequence.finished:
                 sequence.wake_reader()
+
+    def _pass_on(self, sequence: Sequence) -> tuple[bool, Exception | None]:
+        """Whether the reply ends with its new tokens, and the fault of its own reader, if that is why."""
+        try:
+            return sequence.deliver(), None
+        except Exception as fault:
+            return True, self._explain(fault)
 
     def _hand_over(self, work: PictureWork, sequence: Sequence) -> None:
         image = sequence.next_picture

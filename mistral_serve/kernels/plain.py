@@ -46,8 +46,10 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def gather_attention(queries: Tensor, cache: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
     """One query [heads, dim] a row, over its blocks up to its position. This copies them, and the kernel does not."""
     context = cache.index_select(0, tables.flatten()).view(len(tables), -1, *cache.shape[2:]).to(queries.dtype)
-    keys, values = context.transpose(1, 2).chunk(2, dim=1)  # [rows, kv_heads, context, dim]
-    visible = torch.arange(keys.shape[2], device=keys.device) <= positions.view(-1, 1, 1, 1)
+    visible = torch.arange(context.shape[1], device=context.device) <= positions.view(-1, 1, 1, 1)
+    # A slot past the position holds whatever another request left there, and the mask would not stop a NaN.
+    context = context.transpose(1, 2).masked_fill_(~visible.mT, 0)
+    keys, values = context.chunk(2, dim=1)  # [rows, kv_heads, context, dim]
     # The heads that share a key stand in for query positions. `enable_gqa` with a mask takes a slow kernel.
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     return F.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)

@@ -36,8 +36,7 @@ class Decoder:
         """For each layer [blocks, BLOCK_SIZE, 2 * kv_heads, dim]: each token's keys, then its values."""
         shape = (blocks, BLOCK_SIZE, 2 * self.config.kv_heads, self.config.head_dim)
         dtype = self.kernels.cache_dtype or self.dtype
-        # Zeros, because a NaN in a slot that is masked out still spoils the row.
-        if self.device.type == "cpu":
+        if self.device.type == "cpu":  # filled, so that too little memory shows now and not under load
             return [hardware.empty_on_huge_pages(shape, dtype).zero_() for _ in self.layers]
         return [torch.zeros(shape, dtype=dtype, device=self.device) for _ in self.layers]
 

@@ -43,7 +43,3 @@ class Runner:
                     decode_batch(upload(decode_inputs(spans, rows), device), kernels), self.cache
                 )
         return self.decoder.forward(mixed_batch(spans, kernels, device), self.cache)
-
-    def clear(self, blocks: list[int]) -> None:
-        for layer in self.cache:
-            layer[blocks] = 0
