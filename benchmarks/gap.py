@@ -3,7 +3,9 @@
 import argparse
 import multiprocessing
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.resources import files
 from statistics import mean
 from typing import Any
 from unittest import mock
@@ -13,69 +15,93 @@ from mistral_serve import LLM, Settings
 from testbed import models
 from testbed.server import serving
 
-WORD = 1100  # the one token that wins, among so few that sampling costs the host only its calls, as on a GPU
+FIRST_WORD = 1256  # after the control tokens and the bytes
+APART = 101  # tokens, between the places at which two answers start in the text
 
 
 class SleepingDevice:
-    """In the runner's place. A launch returns at once, and reading the tokens waits until the step's time is over."""
+    """In a CUDA graph's place. A launch returns at once, and its step starts when the last one is over.
 
-    def __init__(self, decoder: Any, seconds: float) -> None:
+    Each answer recites part of a text, so guesses are found as often as there. Its words are numbered from FIRST_WORD
+    on, and so few logits cost the host only its calls, as on a GPU.
+    """
+
+    def __init__(self, text: list[int], seconds: float) -> None:
         import torch
 
         from mistral_serve.model.batch import decode_inputs
 
-        self._decode_inputs = decode_inputs
-        self.decoder, self.queues_work, self._seconds = decoder, True, seconds
-        self.gaps: list[tuple[int, float]] = []  # rows, and the idle seconds before them
-        self._done_at, self._logits = 0.0, torch.arange(WORD + 1.0)[None]
+        words = {token_id: word for word, token_id in enumerate(dict.fromkeys(text), FIRST_WORD)}
+        self._text, self._logits = [words[token_id] for token_id in text], torch.eye(FIRST_WORD + len(words))
+        self._decode_inputs, self._seconds, self._done_at = decode_inputs, seconds, 0.0
+        self._starts: dict[int, int] = {}
+        self.gaps: list[tuple[int, float]] = []  # answers, and the idle seconds before their step
 
-    def forward(self, spans: list[Any]) -> Any:
-        rows = sum(span.outputs for span in spans)
-        if all(span.is_decoding for span in spans):
-            self._decode_inputs(spans, rows)
-            self.gaps.append((rows, time.perf_counter() - self._done_at))
-        self._done_at = time.perf_counter() + self._seconds
-        return self._logits.expand(rows, -1)
+    def fits(self, rows: int, context: int) -> bool:
+        return True
 
-    def wait(self) -> None:
-        time.sleep(max(self._done_at - time.perf_counter(), 0))
+    def run(self, spans: list[Any], token_ids: Any = None) -> Any:
+        self._decode_inputs(spans, sum(span.outputs for span in spans))
+        start = max(time.perf_counter(), self._done_at)
+        self.gaps.append((len(spans), start - self._done_at))
+        self._done_at = start + self._seconds
+        places = []
+        for span in spans:
+            first = self._starts.setdefault(id(span.table), APART * len(self._starts))
+            places += range(first + span.start, first + span.end)
+        return self._logits[[self._text[place % len(self._text)] for place in places]]
+
+    def mark(self, device: Any) -> Callable[[], None]:
+        done_at = self._done_at
+        return lambda: time.sleep(max(done_at - time.perf_counter(), 0))
 
 
 def main() -> None:
     # Here, so that the client's process, which imports this module, stays light.
     from benchmarks.common import hardware_name, print_table
-    from mistral_serve.engine.sampling import Sample
+    from mistral_serve.engine import start
+    from mistral_serve.engine.guessing import Guessing
+    from mistral_serve.entrypoints.http.memory import settle_in
+    from mistral_serve.model.runner import Runner
+    from mistral_serve.runtime import hardware
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 64])
     parser.add_argument("--step", type=float, default=20, help="in milliseconds (default: %(default)s)")
     parser.add_argument("--tokens", type=int, default=400, help="in each answer")
     args = parser.parse_args()
-    settings = Settings(model=str(models.miniature()), device="cpu", prompt_lookup=False)
-    read = Sample.read
-
-    def read_when_done(sample: Sample) -> Any:
-        device.wait()
-        return read(sample)
+    settings = Settings(model=str(models.miniature()), device="cpu")
+    prose = files("mistral_serve.batch").joinpath("samples.txt").read_text(encoding="utf-8")
 
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
         LLM(settings) as llm,
         serving(llm) as url,
-        mock.patch.object(Sample, "read", read_when_done),
     ):
         engine: Any = llm._engine.engine
-        engine.runner = device = SleepingDevice(engine.runner.decoder, args.step / 1000)
+        device = SleepingDevice(llm._admission._codec.vocabulary.encode(prose), args.step / 1000)
+        engine.runner.graphs = [device]
+        settle_in()  # as `serve` does
 
-        def gap(streams: int, overlapped: bool) -> str:
-            device.gaps, device.queues_work = [], overlapped
-            client.submit(http_speed, url, settings.model, conversations(streams, 0), args.tokens).result()
-            return f"{1000 * mean(seconds for rows, seconds in device.gaps if rows == streams):.2f}"
+        def gaps(streams: int, guessing: Guessing, queues_work: bool = True) -> list[float]:
+            device.gaps, engine.scheduler.guessing = [], guessing
+            with (
+                mock.patch.object(hardware, "mark", device.mark),
+                mock.patch.object(Runner, "queues_work", queues_work),
+            ):
+                client.submit(http_speed, url, settings.model, conversations(streams, 0), args.tokens).result()
+            # The first comes after the prompts, which the miniature really computes.
+            return [1000 * seconds for answers, seconds in device.gaps if answers == streams][1:]
 
-        rows = [[streams, gap(streams, False), gap(streams, True)] for streams in args.streams]
+        rows = []
+        for streams in args.streams:
+            in_turn, unguessed = gaps(streams, Guessing(), queues_work=False), gaps(streams, Guessing())
+            default = gaps(streams, start.guessing_for(settings, "cuda", extra_rows_are_cheap=True))
+            means = [f"{mean(each):.2f}" for each in (in_turn, unguessed, default)]
+            rows.append([streams, *means, f"{mean(map(bool, default)):.0%}"])
 
     print(f"The mean gap in milliseconds between steps of {args.step:g}, through HTTP, on {hardware_name()}\n")
-    print_table(["Streams", "If text were read and sent before the launch", "Ours"], rows)
+    print_table(["Streams", "With all chores between steps", "Ours, not guessing", "Ours", "Steps that wait"], rows)
 
 
 if __name__ == "__main__":

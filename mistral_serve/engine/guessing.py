@@ -38,6 +38,14 @@ class Guessing:
                     rows += len(token_ids)
         return found
 
+    def is_worth_waiting(self, answers: list[Sequence], guesses: dict[Sequence, list[int]]) -> bool:
+        """A step can guess only once the last one's tokens are read, and the device idles meanwhile.
+
+        That costs each answer about a fifteenth of a token. A grammar may dictate at any step, and saves a whole pass.
+        """
+        may_dictate = len(answers) < self.dictated_rows and any(sequence.constraint for sequence in answers)
+        return may_dictate or 2 * sum(map(len, guesses.values())) >= len(answers)
+
     def _copied(self, sequence: Sequence, room: int) -> list[int]:
         token_ids = look_up(sequence, self.shortest_match)[:room]
         return sequence.constraint.fitting(token_ids) if token_ids and sequence.constraint else token_ids

@@ -57,6 +57,7 @@ class Sample:
         cutoffs = list(map(_cutoff, samplings))
         for cutoff, step in (("none", _draw_from_all), ("top_k", _draw_from_best), ("top_p", _draw_from_best)):
             _on_rows([row for row, own in enumerate(cutoffs) if own == cutoff], step, scores, draws, out=chosen)
+        self.chosen = chosen  # on the device
         self._report = Report(chosen, logits, among_allowed, samplings)
         self._token_ids = download(chosen.where(logits.amax(dim=1).isfinite(), -1))
 

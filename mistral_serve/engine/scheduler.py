@@ -41,6 +41,7 @@ class Chunk(NamedTuple):
 class Plan(NamedTuple):
     chunks: list[Chunk]
     picturing: list[Sequence]  # those whose next picture may be worked on, in the order of their turns
+    repeats: bool = False  # the next step is these single rows, one token on, and may be launched before they are read
 
 
 @dataclass
@@ -56,16 +57,24 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._picture_line: list[Sequence] = []  # running sequences that wait for the vision tower
+        self._ahead: list[Sequence] = []  # those of the last plan, if it repeats
 
-    def plan(self) -> Plan:
+    def plan(self, may_run_ahead: bool = False) -> Plan:
         """One token for each answer under way, up to `tokens_per_step` tokens of prompts, and a few pictures."""
         self._grow_or_preempt()
         if self.waiting:
             self._admit()
         answers = [sequence for sequence in self.running if sequence.decoding]
-        guesses = {s: ids for s, ids in self.guessing.guesses(answers).items() if self._reserve(s, len(ids))}
+        guesses = self.guessing.guesses(answers)
+        launched = [sequence for sequence in self._ahead if sequence.decoding]
+        repeats = may_run_ahead and self._may_repeat(launched or answers, guesses)
         # Single rows first, and the longest of them first, which lets rows of like length attend together.
         answers.sort(key=attrgetter("computed"), reverse=True)
+        self._ahead = answers if repeats else []
+        if launched or repeats:  # whatever else is wanted waits for a pass that is not under way yet
+            return Plan([Chunk(sequence, sequence.computed, 1, []) for sequence in launched or answers], [], repeats)
+
+        guesses = {s: ids for s, ids in guesses.items() if self._reserve(s, len(ids))}
         answers.sort(key=guesses.__contains__)
         chunks = [Chunk(sequence, sequence.computed, 1, guesses.get(sequence, [])) for sequence in answers]
         if len(answers) == len(self.running):
@@ -95,6 +104,12 @@ class Scheduler:
                 line.remove(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed, sequence.encoded = [], 0, {}
+
+    def _may_repeat(self, answers: list[Sequence], guesses: dict[Sequence, list[int]]) -> bool:
+        """Whether the step after this one would lose nothing by being settled now. It then has its blocks."""
+        if not answers or len(answers) < len(self.running) or self.guessing.is_worth_waiting(answers, guesses):
+            return False
+        return all(s.generated + 1 < s.max_tokens and self._reserve(s, 1) for s in answers)
 
     def _next_pictures(self) -> list[Sequence]:
         """A sequence has one picture at a time, and queues again for its next, so an album holds up nobody."""
@@ -128,8 +143,8 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _reserve(self, sequence: Sequence, guesses: int = 0) -> bool:
-        missing = blocks_for(len(sequence.token_ids) + guesses) - len(sequence.blocks)
+    def _reserve(self, sequence: Sequence, more: int = 0) -> bool:
+        missing = blocks_for(len(sequence.token_ids) + more) - len(sequence.blocks)
         if missing > self.pool.free:
             return False
         for _ in range(missing):
@@ -148,7 +163,7 @@ class Scheduler:
                     continue
             if self._is_being_computed(sequence, len(cached)):
                 continue
-            if not (self._make_room(sequence, cached) and self._make_room(sequence, self._confirmed(sequence))):
+            if not self._make_room(sequence):
                 return  # nobody overtakes it, or a long prompt could wait forever
             sequence.blocks, sequence.found = [self.pool.share(block) for block in sequence.found], []
             sequence.computed = len(sequence.blocks) * BLOCK_SIZE
@@ -169,8 +184,9 @@ class Scheduler:
         blocks = sum(blocks_for(len(s.token_ids)) for s in [*others, sequence])
         return not others or (len(others) < self.max_batch_size // 2 and blocks <= self.pool.size // 2)
 
-    def _make_room(self, sequence: Sequence, cached: list[int]) -> bool:
-        while not self._fits(sequence, cached):
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Its prefix is sought from the start only once it seems to fit, and not at every step while it waits."""
+        while not (self._fits(sequence, sequence.found) and self._fits(sequence, self._confirmed(sequence))):
             displaced = fairness.displaced_by(sequence, self.running)
             if displaced is None:
                 return False

@@ -14,7 +14,6 @@ from mistral_serve.engine.scheduler import Scheduler
 from mistral_serve.engine.step import Engine
 from mistral_serve.engine.thread import EngineThread
 from mistral_serve.errors import SetupError
-from mistral_serve.kernels import Kernels
 from mistral_serve.kernels.cpu.choice import cpu_kernels
 from mistral_serve.kernels.gpu.choice import gpu_kernels
 from mistral_serve.model.batch import Span
@@ -67,17 +66,17 @@ def build_engine(matrices: Matrices, settings: Settings) -> Engine:
         max_batch_size=settings.max_batch_size,
         tokens_per_step=settings.tokens_per_step or (4096 if device.type == "cuda" else 128),
         prefix_cache=settings.prefix_cache,
-        guessing=_guessing(settings, kernels, device),
+        guessing=guessing_for(settings, device.type, kernels.extra_rows_are_cheap),
     )
     return Engine(scheduler, Runner(decoder, decoder.new_cache(blocks + 1)), pictures)  # one is the padding block
 
 
-def _guessing(settings: Settings, kernels: Kernels, device: torch.device) -> Guessing:
+def guessing_for(settings: Settings, device_type: str, extra_rows_are_cheap: bool) -> Guessing:
     """A step's first rows cost little, since it waits for the weights to be read. A CPU has few such rows."""
-    if kernels.extra_rows_are_cheap:
+    if extra_rows_are_cheap:
         copied_rows, shortest_match = CHEAP_GPU_ROWS, 2  # a match of two tokens is often wrong
     else:
-        copied_rows, shortest_match = CHEAP_CPU_ROWS if device.type == "cpu" else LONGEST_MATCH, 3
+        copied_rows, shortest_match = CHEAP_CPU_ROWS if device_type == "cpu" else LONGEST_MATCH, 3
     dictated_rows = max(settings.max_batch_size, CHEAP_GPU_ROWS)
     return Guessing(dictated_rows, copied_rows if settings.prompt_lookup else 0, shortest_match)
 

@@ -40,7 +40,7 @@ class Engine:
     def step(self) -> bool:
         """False if nothing could be done, until a request arrives or a picture has been decoded."""
         self._drop_cancelled()
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(may_run_ahead=self.runner.queues_work)
         outcome = self._run(plan)
         self._update(plan, outcome)
         return bool(outcome.picture or outcome.results)
@@ -62,12 +62,12 @@ class Engine:
         picture = None
         if self.pictures:
             picture = self.pictures.work_on([image for s in plan.picturing if (image := s.next_picture)])
-        return Outcome(picture, self._run_chunks(plan.chunks) if plan.chunks else [])
+        return Outcome(picture, self._run_chunks(plan.chunks, plan.repeats) if plan.chunks else [])
 
-    def _run_chunks(self, chunks: list[Chunk]) -> list[Result]:
+    def _run_chunks(self, chunks: list[Chunk], repeats: bool = False) -> list[Result]:
         """Run one forward pass. If it fails, halve it until only the requests that fail by themselves are left."""
         try:
-            return list(self._forward_and_sample(chunks))
+            return list(self._forward_and_sample(chunks, repeats))
         except Exception as error:
             if len(chunks) == 1 and not chunks[0].guesses:
                 return [[] if chunks[0].sequence.finished else self._explain(error)]
@@ -77,8 +77,11 @@ class Engine:
         half = len(chunks) // 2
         return self._run_chunks(chunks[:half]) + self._run_chunks(chunks[half:])
 
-    def _forward_and_sample(self, chunks: list[Chunk]) -> list[list[Token]]:
-        sample = _sample(self.runner.forward([_span_of(chunk) for chunk in chunks]), chunks)
+    def _forward_and_sample(self, chunks: list[Chunk], repeats: bool) -> list[list[Token]]:
+        spans = [_span_of(chunk) for chunk in chunks]
+        sample = _sample(self.runner.forward(spans), chunks)
+        if sample and repeats:
+            self.runner.run_ahead(spans, sample.chosen)
         rows = list(pairwise(accumulate((chunk.draws for chunk in chunks), initial=0)))
         self._deliver()  # the last step's tokens, while the device is at this one
         tokens = sample.read() if sample else []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mistral_serve.kernels.check import require_close
-from mistral_serve.model.batch import TABLE, Span, decode_batch, decode_inputs
+from mistral_serve.model.batch import TABLE, TOKEN, Span, decode_batch, decode_inputs
 from mistral_serve.model.decoder import Decoder
 from mistral_serve.runtime.hardware import Capture, Replay, upload
 from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
@@ -28,11 +28,13 @@ class Graph:
     def fits(self, rows: int, context: int) -> bool:
         return rows <= len(self.inputs) and TABLE + blocks_for(context) <= self.inputs.shape[1]
 
-    def run(self, spans: list[Span]) -> Tensor:
-        """The logits are valid until any graph runs again."""
+    def run(self, spans: list[Span], token_ids: Tensor | None = None) -> Tensor:
+        """The logits are valid until any graph runs again. `token_ids` are on the device, and replace the spans'."""
         inputs = decode_inputs(spans, len(self.inputs))
         # The tables' further columns keep earlier steps' blocks, which lie past every row's position.
         self.inputs[:, : inputs.shape[1]].copy_(upload(inputs, self.inputs.device))
+        if token_ids is not None:
+            self.inputs[: len(token_ids), TOKEN] = token_ids
         self.replay()
         return self.logits[: sum(span.outputs for span in spans)]
 

@@ -33,9 +33,9 @@ def dependencies(sequence, token_ids, position):
     return tuple(token_ids[: position + 1]), [image.digest for image in sequence.images_within(0, position + 1)]
 
 
-def step(scheduler, cache):
+def step(scheduler, cache, may_run_ahead=False):
     """In the place of the model: fill the chunks' slots, check all that they attend to, and encode one picture."""
-    plan, rows = scheduler.plan(), []
+    plan, rows = scheduler.plan(may_run_ahead), []
     for chunk in plan.chunks:
         sequence = chunk.sequence
         token_ids = sequence.token_ids[: chunk.start] + chunk.token_ids
@@ -44,6 +44,9 @@ def step(scheduler, cache):
             cache[slot_of(sequence.blocks, position)] = dependencies(sequence, token_ids, position)
         ends = range(len(token_ids) - chunk.outputs + 1, len(token_ids) + 1)
         rows.append([Token(next_token(token_ids[:end])) for end in ends])
+        if plan.repeats:  # before any is known to have ended
+            following = [*token_ids, rows[-1][0].id]
+            cache[slot_of(sequence.blocks, len(token_ids))] = dependencies(sequence, following, len(token_ids))
     for chunk, tokens in zip(plan.chunks, rows, strict=True):
         sequence = chunk.sequence
         for position in range(chunk.start + chunk.length):
@@ -95,8 +98,9 @@ def sequence_for(request):
     st.lists(REQUESTS, min_size=1, max_size=10),
     st.integers(7, 20),
     OPTIONS,
+    st.booleans(),
 )
-def test_every_request_ends_on_its_own_context_and_every_block_is_freed(requests, blocks, options):
+def test_every_request_ends_on_its_own_context_and_every_block_is_freed(requests, blocks, options, may_run_ahead):
     scheduler, cache = scheduler_of(blocks, **options), {}
     sequences = list(map(sequence_for, requests))
     for now in range(5000):
@@ -109,7 +113,7 @@ def test_every_request_ends_on_its_own_context_and_every_block_is_freed(requests
         busy = bool(scheduler.running or scheduler.waiting)
         if not busy and now > 20:
             break
-        plan = step(scheduler, cache)
+        plan = step(scheduler, cache, may_run_ahead)
         chunks = plan.chunks
         assert bool(chunks or plan.picturing) == busy
         assert len(chunks) <= options["max_batch_size"]

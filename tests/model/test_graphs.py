@@ -35,14 +35,14 @@ def test_replayed_graphs_give_the_eager_answers(build):
     def answers():
         together = [generate(engine, prompts[:count], 24) for count in (3, 7)]
         # This penalty makes it repeat itself, so that guesses fill the rows.
-        return together, generate(engine, prompts[:1], 30, frequency_penalty=-2)
+        return together, generate(engine, prompts[:1], 30, repetition_penalty=0.01)
 
     expected = answers()
     engine.runner.graphs = graphs_for(engine, capture)
     assert [len(graph.inputs) for graph in engine.runner.graphs[::2]] == [1, 2, 3, 4, 5, 8]
     used.clear()
     assert answers() == expected
-    assert used >= {1, 3, 8}
+    assert used >= {1, 3, 5, 8}
 
 
 def failing_capture(step):

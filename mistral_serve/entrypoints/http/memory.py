@@ -1,7 +1,8 @@
-"""glibc keeps what each thread has freed for that thread, so after a burst the server would stay at its peak size."""
+"""The server's own memory. glibc keeps what each thread has freed, so after a burst it would stay at its peak size."""
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncIterator, Sequence
 
 from fastapi import FastAPI
@@ -13,6 +14,12 @@ from mistral_serve.settings import Settings
 
 QUIET_SECONDS = 1
 LARGE_BODY = 2 << 20  # its pictures take far longer than the pages that a step must then fault in again
+
+
+def settle_in() -> None:
+    """Once all is loaded. Or each full collection would walk the libraries' objects while every stream waits."""
+    gc.collect()
+    gc.freeze()
 
 
 def keep_only_the_files(body: bytearray, requests: Sequence[ChatRequest], settings: Settings) -> None:

@@ -19,6 +19,7 @@ from fastapi import FastAPI
 from mistral_serve.entrypoints.http.app import attach_model, create_app, create_loading_app
 from mistral_serve.entrypoints.http.connection import Connection
 from mistral_serve.entrypoints.http.keys_file import read_keys
+from mistral_serve.entrypoints.http.memory import settle_in
 from mistral_serve.errors import SetupError
 from mistral_serve.llm import LLM
 from mistral_serve.settings import Settings
@@ -114,6 +115,7 @@ def load_and_serve(settings: Settings, listener: socket.socket, tls: Tls | None)
         try:
             llm = LLM(settings)
             llm.warm_up()
+            settle_in()
             attach_model(app, llm)
         except BaseException as error:
             loaded.set_exception(error)
