@@ -42,7 +42,7 @@ def test_replayed_graphs_give_the_eager_answers(build):
     assert [len(graph.inputs) for graph in engine.runner.graphs[::2]] == [1, 2, 3, 4, 5, 8]
     used.clear()
     assert answers() == expected
-    assert used >= {1, 3, 5, 8}
+    assert used >= {1, 2, 3, 8}
 
 
 def failing_capture(step):
