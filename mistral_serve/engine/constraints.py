@@ -71,9 +71,8 @@ class Constraint:
 
 
 class Masks(NamedTuple):
-    bits: np.ndarray  # uint8 [constraints, size / 8]: set for each token that may not come next, lowest bit first
+    forbidden: np.ndarray  # bool [constraints, size]: the tokens that may not come next
     merges: list[Merges]
-    size: int
 
 
 def next_masks(constraints: list[Constraint], size: int) -> Masks:
@@ -89,7 +88,7 @@ def next_masks(constraints: list[Constraint], size: int) -> Masks:
     for constraint, row in zip(constraints, forbidden, strict=True):
         tables.numbers.forbid(row, constraint.text)
         merges.append(tables.boundaries.mend(row, constraint.matcher, constraint.text))
-    return Masks(np.packbits(forbidden, axis=1, bitorder="little"), merges, size)
+    return Masks(forbidden, merges)
 
 
 class _Tables(NamedTuple):

@@ -1,6 +1,5 @@
 """What the penalties need to know of a sequence's tokens."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,9 @@ class History(NamedTuple):
         token_ids = np.unique(np.array(prompt, dtype=np.int64))
         return cls(token_ids, np.zeros(len(token_ids), dtype=np.float32), len(prompt))
 
-    def after(self, replied: Iterable[int]) -> "History":
+    def after(self, replied: list[int]) -> "History":
+        if not replied:
+            return self
         token_ids, counts, length = self.token_ids, self.counts.copy(), self.length
         for token_id in replied:
             index = int(np.searchsorted(token_ids, token_id))

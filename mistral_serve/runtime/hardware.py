@@ -135,11 +135,11 @@ def download(*tensors: torch.Tensor) -> Callable[[], list[list[Any]]]:
     return values
 
 
-def upload_flags(bits: np.ndarray, count: int, device: torch.device) -> torch.Tensor:
-    """Rows of `count` booleans, from bytes that hold eight each, lowest bit first. They travel as bits."""
+def upload_flags(flags: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Rows of booleans. To a GPU they travel as bits."""
     if device.type == "cpu":
-        return torch.from_numpy(np.unpackbits(bits, axis=1, count=count, bitorder="little").view(np.bool_))
-    return flags_of(upload(bits, device, np.uint8), count)
+        return torch.from_numpy(flags)
+    return flags_of(upload(np.packbits(flags, axis=1, bitorder="little"), device, np.uint8), flags.shape[1])
 
 
 def flags_of(bits: torch.Tensor, count: int) -> torch.Tensor:

@@ -56,8 +56,7 @@ def constraint_for(codec, grammars, chat):
 
 
 def allowed(codec, constraint):
-    masks = next_masks([constraint], len(codec.vocabulary.tokens) + 40)
-    return np.unpackbits(masks.bits[0], count=masks.size, bitorder="little") == 0
+    return ~next_masks([constraint], len(codec.vocabulary.tokens) + 40).forbidden[0]
 
 
 def accepts(codec, grammars, chat, *pieces):
