@@ -12,6 +12,7 @@ import torch
 from benchmarks import llama_peer, tenth
 from benchmarks.common import MiB, hardware_name, in_new_process, print_table
 from mistral_serve import Settings
+from mistral_serve.engine.start import warm_up
 from mistral_serve.runtime.host import return_freed_memory
 from testbed import engines
 
@@ -38,6 +39,7 @@ class Ours:
         torch.set_num_threads(threads)
         options = {"quantization": "nf4", "dtype": "auto", "prefix_cache": False, "prompt_lookup": False}
         self._engine = engines.engine_for(tenth.prepared(), kv_cache_tokens=cache_tokens, **options)
+        warm_up(Settings(), self._engine)
 
     def start(self, prompts: list[list[int]]) -> None:
         for sequence in self._engine.scheduler.running:

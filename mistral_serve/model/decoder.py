@@ -37,7 +37,7 @@ class Decoder:
         shape = (blocks, BLOCK_SIZE, 2 * self.config.kv_heads, self.config.head_dim)
         dtype = self.kernels.cache_dtype or self.dtype
         if self.device.type == "cpu":  # filled, so that too little memory shows now and not under load
-            return [hardware.empty_on_huge_pages(shape, dtype).zero_() for _ in self.layers]
+            return [hardware.empty_on_host(shape, dtype).zero_() for _ in self.layers]
         return [torch.zeros(shape, dtype=dtype, device=self.device) for _ in self.layers]
 
     def forward(self, batch: Batch, cache: list[Tensor]) -> Tensor:

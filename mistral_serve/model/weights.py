@@ -80,7 +80,7 @@ class Weights:
             return torch.cat([part.expanded(self.dtype) for part in parts])
         values = [part.expanded() for part in parts]
         dtype = torch.bfloat16 if self.dtype == torch.float32 and all(map(_fits_bfloat16, values)) else self.dtype
-        return torch.cat(values, out=hardware.empty_on_huge_pages((sum(map(len, values)), values[0].shape[1]), dtype))
+        return torch.cat(values, out=hardware.empty_on_host((sum(map(len, values)), values[0].shape[1]), dtype))
 
     def _require_all(self) -> None:
         config = self.config

@@ -77,12 +77,12 @@ def release_memory(device: torch.device) -> None:
         host.return_freed_memory()
 
 
-def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """For weights on a CPU. NumPy asks for such pages, and torch does not. They fill sooner and are read faster."""
+def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A large tensor gets huge pages, which fill sooner, are read faster, and go back to the system with it."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64  # of a cache line
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+    if size < host.HUGE_PAGE:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(host.huge_pages(size), dtype=dtype).view(shape)
 
 
 def adopt(device: torch.device) -> None:

@@ -1,12 +1,14 @@
-"""The machine's own memory: how much this process may still take, and giving back what it has freed."""
+"""The machine's own memory: how much this process may still take, taking it, and giving it back."""
 
 import contextlib
 import ctypes
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+HUGE_PAGE = 2 << 20
 OWN_GROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name in OWN_GROUPS, which is empty in version 2: the files of a group's limit and of its use,
 # and the lines of memory.stat that count cached files.
@@ -14,6 +16,17 @@ _FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Memory outside the heap. Where the system has no huge pages, it has ordinary ones."""
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"{size:,} bytes: {error.strerror}") from None
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def return_freed_memory() -> None:

@@ -73,7 +73,7 @@ class Library:
     def in_8_bits(self, table: Tensor) -> Tables:
         """Both uses of one copy, in which each 64 values share a scale. The width must be a multiple of that."""
         (outputs, width), size = table.shape, self._functions.matrix_bytes
-        tiles = hardware.empty_on_huge_pages((size(outputs, width, _INT8),), torch.uint8)
+        tiles = hardware.empty_on_host((size(outputs, width, _INT8),), torch.uint8)
         for start in range(0, outputs, _ROWS_AT_ONCE):
             rows = table[start : start + _ROWS_AT_ONCE].float()
             self._run("pack_bytes", [rows, tiles[size(start, width, _INT8) :]], *rows.shape)
@@ -81,7 +81,7 @@ class Library:
         def embeddings(token_ids: Tensor) -> Tensor:
             if not all(0 <= token_id < outputs for token_id in token_ids.tolist()):  # C would read anywhere
                 raise IndexError("a token id is not in the vocabulary")
-            rows = torch.empty(len(token_ids), width, dtype=self.dtype)
+            rows = self._empty(len(token_ids), width)
             self._run("rows_of_bytes", [tiles, token_ids, rows], *rows.shape)
             return rows
 
@@ -89,7 +89,7 @@ class Library:
 
     def add_norm(self, stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         rows, width = stream.shape
-        added, normed = stream.new_empty(rows, width), stream.new_empty(rows, width)
+        added, normed = self._empty(rows, width), self._empty(rows, width)
         self._run("add_norm", [stream, update, weight, added, normed], eps, rows, width)
         return added, normed
 
@@ -98,33 +98,33 @@ class Library:
     ) -> Tensor:
         kv_heads, dim = cache.shape[2] // 2, cache.shape[3]
         tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
-        queries = qkv.new_empty(tokens, heads, dim)
+        queries = self._empty(tokens, heads, dim)
         self._run("rope_and_store", [qkv, cos, sin, slots, cache, scales, queries], tokens, heads, kv_heads, dim)
         return queries
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-        product = gate_up.new_empty(rows, width)
+        product = self._empty(rows, width)
         self._run("swiglu", [gate_up, product], rows, width)
         return product
 
     def decode_attention(self, queries: Tensor, cache: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
         rows, heads, dim = queries.shape
-        kv_heads, output = cache.shape[2] // 2, queries.new_empty(rows, heads, dim)
+        kv_heads, output = cache.shape[2] // 2, self._empty(rows, heads, dim)
         tensors = [queries, cache, tables, positions, output]
         self._run("decode_attention", tensors, *tables.shape, kv_heads, heads // kv_heads, dim)
         return output
 
     def prompt_attention(self, queries: Tensor, cache: Tensor, chunks: Chunks) -> Tensor:
         _, heads, dim = queries.shape
-        kv_heads, output = cache.shape[2] // 2, queries.new_empty(queries.shape)
+        kv_heads, output = cache.shape[2] // 2, self._empty(*queries.shape)
         sizes = len(chunks.runs), chunks.RUN, chunks.tables.shape[1], kv_heads, heads // kv_heads, dim
         self._run("prompt_attention", [queries, cache, chunks.tables, chunks.runs, output], *sizes)
         return output
 
     def _packed(self, tensors: list[Tensor | None], sizes: tuple[int, ...]) -> Linear:
         """The layer holds the same 4 bits in another order, so the matrix can go."""
-        tiles = hardware.empty_on_huge_pages((self._functions.matrix_bytes(*sizes),), torch.uint8)
+        tiles = hardware.empty_on_host((self._functions.matrix_bytes(*sizes),), torch.uint8)
         self._run("pack", [*tensors, tiles], *sizes)
         return self._of_tiles(tiles, sizes)
 
@@ -138,10 +138,13 @@ class Library:
         rows, width = x.shape
         if width != sizes[1]:  # C would read past its end
             raise ValueError(f"a matrix with {sizes[1]} inputs was given {width}")
-        y, needed = x.new_empty(rows, sizes[0]), rows * row_scratch
-        scratch = self._scratch if needed <= _KEPT_SCRATCH else torch.empty(needed, dtype=torch.uint8)
+        y, needed = self._empty(rows, sizes[0]), rows * row_scratch
+        scratch = self._scratch if needed <= _KEPT_SCRATCH else hardware.empty_on_host((needed,), torch.uint8)
         self._run(kernel, [weights, x, y, scratch], rows, *sizes)
         return y
+
+    def _empty(self, *shape: int) -> Tensor:
+        return hardware.empty_on_host(shape, self.dtype)
 
     def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: float) -> None:
         """Every kernel takes its tensors, then their sizes, then the number of threads, which is torch's."""
