@@ -45,7 +45,7 @@ class SleepingDevice:
         start = max(time.perf_counter(), self._done_at)
         self.gaps.append((len(spans), start - self._done_at))
         self._done_at = start + self._seconds
-        places = []
+        places: list[int] = []
         for span in spans:
             first = self._starts.setdefault(id(span.table), APART * len(self._starts))
             places += range(first + span.start, first + span.end)
@@ -95,13 +95,14 @@ def main() -> None:
 
         rows = []
         for streams in args.streams:
-            in_turn, unguessed = gaps(streams, Guessing(), queues_work=False), gaps(streams, Guessing())
-            default = gaps(streams, start.guessing_for(settings, "cuda", extra_rows_are_cheap=True))
-            means = [f"{mean(each):.2f}" for each in (in_turn, unguessed, default)]
-            rows.append([streams, *means, f"{mean(map(bool, default)):.0%}"])
+            in_turn = gaps(streams, Guessing(), queues_work=False)
+            ours = gaps(streams, start.guessing_for(settings, "cuda", extra_rows_are_cheap=True))
+            waits = [gap for gap in ours if gap]
+            each = f"{mean(waits):.2f}" if waits else ""
+            rows.append([streams, f"{mean(in_turn):.2f}", f"{mean(ours):.2f}", f"{len(waits) / len(ours):.0%}", each])
 
     print(f"The mean gap in milliseconds between steps of {args.step:g}, through HTTP, on {hardware_name()}\n")
-    print_table(["Streams", "With all chores between steps", "Ours, not guessing", "Ours", "Steps that wait"], rows)
+    print_table(["Streams", "With all chores between steps", "Ours", "Steps that wait", "Their gap"], rows)
 
 
 if __name__ == "__main__":

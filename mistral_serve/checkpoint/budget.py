@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-import torch
-
 from mistral_serve.errors import SetupError
 from mistral_serve.quant import held_format
 from mistral_serve.runtime import hardware
@@ -29,19 +27,21 @@ class Budget:
     settings: Settings
     on_gpu: bool
     itemsize: int  # of the compute type
+    cache_itemsize: int
     free: int  # bytes, before anything is loaded
     copy_bytes: int = 0  # of expanded copies of the packed weights
 
     @classmethod
     def here(cls, config: ModelConfig, settings: Settings) -> "Budget":
         device = hardware.choose_device(settings)
-        itemsize = hardware.choose_dtype(settings, device).itemsize
-        return cls(config, settings, device.type != "cpu", itemsize, hardware.free_memory(device))
+        sizes = hardware.choose_dtype(settings, device).itemsize, hardware.choose_cache_dtype(settings, device).itemsize
+        return cls(config, settings, device.type != "cpu", *sizes, hardware.free_memory(device))
 
     @classmethod
     def of_card(cls, gib: float, config: ModelConfig, settings: Settings) -> "Budget":
         """For a card that the process has to itself."""
-        return cls(config, settings, True, 4 if settings.dtype == "float32" else 2, max(int((gib - CUDA_GIB) * GiB), 0))
+        itemsize = 4 if settings.dtype == "float32" else 2
+        return cls(config, settings, True, itemsize, itemsize, max(int((gib - CUDA_GIB) * GiB), 0))
 
     @property
     def weight_bytes(self) -> int:
@@ -54,9 +54,7 @@ class Budget:
     @property
     def token_bytes(self) -> int:
         """Of one token's keys and values in the cache."""
-        on_cpu = hardware.choose_cache_dtype(self.settings, torch.device("cpu"))
-        itemsize = self.itemsize if self.on_gpu else on_cpu.itemsize
-        return self.config.layers * 2 * self.config.kv_heads * self.config.head_dim * itemsize
+        return self.config.layers * 2 * self.config.kv_heads * self.config.head_dim * self.cache_itemsize
 
     @property
     def shortfall(self) -> str | None:

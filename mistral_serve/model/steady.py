@@ -27,6 +27,7 @@ class Steady(TorchFunctionMode):
         super().__init__()
         threads = torch.get_num_threads()
         self._pool = ThreadPoolExecutor(1 + threads, "tower", _use_one_thread, (threads,))  # one hands out the pieces
+        self._in_pieces: dict[Any, Any] = {F.linear: self._linear, F.scaled_dot_product_attention: self._attention}
 
     def run(self, work: Callable[[], T]) -> T:
         def in_mode() -> T:
@@ -36,8 +37,7 @@ class Steady(TorchFunctionMode):
         return self._pool.submit(in_mode).result()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        in_pieces: dict[Any, Any] = {F.linear: self._linear, F.scaled_dot_product_attention: self._attention}
-        return in_pieces.get(function, function)(*args, **kwargs or {})
+        return self._in_pieces.get(function, function)(*args, **kwargs or {})
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])

@@ -15,7 +15,7 @@ CONFIG = parse_config(models.mistral3_config())
 
 
 def on_gpu(free=0, **settings):
-    return Budget(CONFIG, Settings(**settings), on_gpu=True, itemsize=2, free=free)
+    return Budget(CONFIG, Settings(**settings), on_gpu=True, itemsize=2, cache_itemsize=2, free=free)
 
 
 def test_the_sizes_are_those_of_the_published_model():

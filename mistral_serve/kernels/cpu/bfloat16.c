@@ -17,16 +17,14 @@ enum {
   AHEAD = 8,       // outputs by which fetching leads
 };
 
-typedef Words Pairs; // of two weights each
-
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
 
 typedef Element Input;
 
 INLINE void arrange(const Element *x, Input *run) { memcpy(run, x, RUN * sizeof *x); }
 
-INLINE Vector add_products(Vector sums, Pairs weights, const Input *run) {
-  return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh) * (const Pairs *)run);
+INLINE Vector add_products(Vector sums, Words weights, const Input *run) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh) * (const Words *)run);
 }
 
 #else
@@ -38,7 +36,7 @@ INLINE void arrange(const Element *x, Input *run) {
   for (int i = 0; i < RUN; i++) run[i % 2 * LANES + i / 2] = widen(x[i]);
 }
 
-INLINE Vector add_products(Vector sums, Pairs weights, const Input *run) {
+INLINE Vector add_products(Vector sums, Words weights, const Input *run) {
   const Vector *even = (const Vector *)run, *odd = even + 1;
   return fused_lanes((Vector)(weights & 0xFFFF0000), *odd, fused_lanes((Vector)(weights << 16), *even, sums));
 }
@@ -58,7 +56,7 @@ INLINE void multiply(const int rows, const int width, const uint16_t *matrix, co
     EACH(o, width) {
       // Ask for later weights, into the second-level cache. Several rows in turn arrive faster than one by one.
       __builtin_prefetch(weights[o] + AHEAD * inputs + at, 0, 2);
-      EACH(r, rows) sums[r][o] = add_products(sums[r][o], *(const Pairs *)(weights[o] + at), x + r * inputs + at);
+      EACH(r, rows) sums[r][o] = add_products(sums[r][o], *(const Words *)(weights[o] + at), x + r * inputs + at);
     }
   EACH(r, rows) EACH(o, width) if (first + o < outputs) y[r * outputs + first + o] = narrow(total(sums[r][o]));
 }

@@ -16,7 +16,6 @@ enum {
   MAX_ROWS = 22 * ROWS,    // that one pass over a tile serves; their sums then fit the first-level cache
   WINDOW = 16,             // tiles that are fetched ahead together
   STREAMS = 4,             // parts of a window, which are fetched in turn
-  LINE = 64,               // of the cache, in bytes
 };
 
 // A tile as it is multiplied. Unpacking it once serves all rows.

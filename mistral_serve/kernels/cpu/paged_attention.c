@@ -10,7 +10,6 @@ enum {
   TILE = 32,   // keys and values that are widened at a time
   SUMS = 8,    // that are worked on at once, so that none waits for itself
   PART = 32,   // of a run's tokens, those that one thread takes
-  LINE = 64,   // of the CPU's cache, in bytes
 };
 
 typedef struct {

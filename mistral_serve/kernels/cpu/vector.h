@@ -14,6 +14,8 @@ enum { LANES = 8 };
 enum { LANES = 4 };
 #endif
 
+enum { LINE = 64 }; // of the CPU's cache, in bytes
+
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(2), may_alias));

@@ -104,9 +104,8 @@ def _lookup_ptx(dtype: torch.dtype, quarter: int) -> str:
         lines += ["shr.b32 other, codes, 1;", "and.b32 other, other, 0x44444444;", "or.b32 other, other, 0x32103210;"]
         lines += ["and.b32 codes, codes, 0x77777777;"]
         upper_by, join, multiply = "codes", "prmt.b32 {}, a, b, other;", "fma.rn.f16x2"
-    if (
-        quarter >= 2
-    ):  # The upper half, as a dot product with (0, 1). A shift would take the integer pipe, which is full.
+    if quarter >= 2:
+        # The upper half, as a dot product with (0, 1). A shift would take the integer pipe, which is full.
         lines += [f"dp2a.lo.u32.u32 {word}, {word}, 0x0100, 0;" for word in ("codes", "other")]
 
     # Of two constants, ptxas copies one into a register anew for each `prmt`. It keeps a word that it takes to vary.
@@ -119,8 +118,6 @@ def _lookup_ptx(dtype: torch.dtype, quarter: int) -> str:
 
     lines += [f"prmt.b32 a, low, high, {'0x6273' if quarter % 2 else '0x4051'};"]  # a byte's high nibble comes first
     lines += [f"prmt.b32 b, $2, 0, {'0x3232' if quarter >= 2 else '0x1010'};"]
-    lines += [
-        "mov.b32 word, 0x80008000;",
-        f"{multiply} $0, a, b, word;",
-    ]  # adding -0.0, as an A100 has no plain product
+    # It adds -0.0, as an A100 has no plain product.
+    lines += ["mov.b32 word, 0x80008000;", f"{multiply} $0, a, b, word;"]
     return "\n".join(["{", ".reg .b32 codes, other, zero, word, a, b, low, high;", *lines, "}"])
