@@ -21,6 +21,7 @@ build:
     - llguidance==1.9.1
     - jsonschema==4.26.0
     - referencing==0.37.0
+    - babel==2.19.0
     - pillow==12.3.0
     - pi-heif==1.4.0
     - pypdfium2==5.16.1

@@ -15,11 +15,11 @@ from operator import getitem
 
 from jsonschema import Draft202012Validator, SchemaError, ValidationError
 
-from mistral_serve.batch.notation import Notation, notation_of
 from mistral_serve.batch.values import printed
 from mistral_serve.chat.grammar.dialects import standardized
 from mistral_serve.chat.grammar.json_schema import enforceable
 from mistral_serve.chat.grammar.walk import KEYWORDS, Schema, subschemas
+from mistral_serve.documents.notation import Notation, notation_of
 from mistral_serve.endpoint.misfits import misfits_of
 from mistral_serve.errors import InvalidRequest
 

@@ -9,10 +9,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from mistral_serve.batch.cells import fold
-from mistral_serve.batch.notation import Printed, Value, dates_in, notation_of, numbers_in, plain
 from mistral_serve.batch.values import as_given
 from mistral_serve.batch.writers.columns import NOT_FOUND
 from mistral_serve.batch.writers.fields import Field, Schema, child_of, item_of, whole
+from mistral_serve.documents.notation import Printed, Value, dates_in, notation_of, numbers_in, plain
 from mistral_serve.errors import FieldPath
 
 MAX_LINE = 200  # characters of a line that are shown, since a paragraph may be one line

@@ -11,15 +11,15 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mistral_serve.batch.cells import as_text, fold, is_blank
-from mistral_serve.batch.notation import (
+from mistral_serve.documents.notation import (
     UNKNOWN,
     Notation,
     Printed,
     Value,
-    dates_in,
     is_currency_sign,
     numbers_in,
     plain,
+    whole_date,
 )
 
 JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
@@ -134,14 +134,7 @@ def _with_offset(value: Any) -> datetime.datetime | None:
 
 def _moment(text: str) -> Printed | None:
     time = _TIME.search(text)
-    day = text[: time.start()] if time else text
-    # Around it there may be a weekday, or a word for "year".
-    whole = (
-        each
-        for each in dates_in(day)
-        if re.fullmatch(r"([^\W\d]+\.?,? )?", day[: each.start]) and re.fullmatch(r"( [^\W\d])?\.?", day[each.end :])
-    )
-    found = next(whole, None)
+    found = whole_date(text[: time.start()] if time else text)
     if not found or not time:
         return found
     hours = int(time[1]) % 12 + 12 * (time[4] in "pP") if time[4] else int(time[1])

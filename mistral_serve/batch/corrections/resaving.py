@@ -12,10 +12,19 @@ from decimal import Decimal
 from typing import Any
 
 from mistral_serve.batch.cells import as_text
-from mistral_serve.batch.notation import COMMA, DAY_FIRST, MONTH_FIRST, POINT, UNKNOWN, Notation, Value, months_named
 from mistral_serve.batch.row_identity import noted
 from mistral_serve.batch.values import TRUTH_VALUES, as_given, is_serial_of, printed, spelling
 from mistral_serve.batch.writers.columns import Column
+from mistral_serve.documents.notation import (
+    COMMA,
+    DAY_FIRST,
+    MONTH_FIRST,
+    POINT,
+    UNKNOWN,
+    Notation,
+    Value,
+    months_named,
+)
 
 _WIDTH = 11  # Excel saves a number in a CSV as it shows it, and shows this many characters
 _SHORTENED = re.compile(r"\S*… \[all of it is in the sheet '.*'\]$")

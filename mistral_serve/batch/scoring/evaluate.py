@@ -6,11 +6,11 @@ from babel import Locale, UnknownLocaleError
 
 from mistral_serve.batch.corrections.keeper import is_editable
 from mistral_serve.batch.journal import is_edited_since
-from mistral_serve.batch.notation import notation_in
 from mistral_serve.batch.scoring.judging import Rules, judge
 from mistral_serve.batch.scoring.report import Figures, compare, score
 from mistral_serve.batch.scoring.tables import Rows, read_rows, read_truth, whole_answer_in
 from mistral_serve.batch.writers.columns import OWN_COLUMNS
+from mistral_serve.documents.notation import notation_in
 from mistral_serve.errors import InvalidRequest
 
 

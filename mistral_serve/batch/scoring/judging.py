@@ -11,10 +11,10 @@ from decimal import Decimal
 from typing import Any
 
 from mistral_serve.batch.cells import as_text, fold, is_blank, printable
-from mistral_serve.batch.notation import Notation, notation_of
 from mistral_serve.batch.scoring.tables import Rows, answer_in, name_of, notes_in
 from mistral_serve.batch.values import Ambiguous, printed, same, structured
 from mistral_serve.batch.writers.columns import CORRECTED_CELLS, OWN_COLUMNS, Cells
+from mistral_serve.documents.notation import Notation, notation_of
 from mistral_serve.errors import InvalidRequest
 
 log = logging.getLogger(__name__)

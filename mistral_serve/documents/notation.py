@@ -86,6 +86,15 @@ def dates_in(line: str) -> list[Printed]:
     return [Printed(*match.span(1), readings) for match in matches if (readings := _days(match.groupdict()))]
 
 
+def whole_date(text: str) -> Printed | None:
+    """Around it there may be only a weekday, or a word for "year"."""
+    for each in dates_in(text):
+        before, after = text[: each.start], text[each.end :]
+        if re.fullmatch(r"([^\W\d]+\.?,? )?", before) and re.fullmatch(r"( [^\W\d])?\.?", after):
+            return each
+    return None
+
+
 def numbers_in(line: str) -> Iterator[Printed]:
     """Each is taken whole, so 3.371,93 holds neither 3.371 nor 93."""
     line = plain(line)
@@ -107,6 +116,13 @@ def numbers_in(line: str) -> Iterator[Printed]:
 def months_named(name: str) -> set[int]:
     """`Listopad` is October in Croatian, and November in Polish."""
     return _months().get(_unaccented(name), set())
+
+
+def month_names(languages: str = _LANGUAGES) -> set[str]:
+    """In lower case, with and without their accents. They are those that a date can be read by."""
+    names = {name.lower() for name, _ in _numbered_months(languages)}
+    names |= set(filter(str.isascii, map(_unaccented, names)))
+    return {name for name in names if re.fullmatch(_NAME, name)}
 
 
 def is_currency_sign(text: str) -> bool:
@@ -162,12 +178,19 @@ def _days(parts: dict[str, str]) -> dict[str, set[Value]]:
 @cache
 def _months() -> dict[str, set[int]]:
     months = defaultdict(set)
-    for language in _LANGUAGES.split():
+    for name, number in _numbered_months(_LANGUAGES):
+        months[_unaccented(name)].add(number)
+    return dict(months)
+
+
+def _numbered_months(languages: str) -> Iterator[tuple[str, int]]:
+    for language in languages.split():
         for context in ("format", "stand-alone"):
             for width in ("wide", "abbreviated"):
                 for number, name in Locale.parse(language).months[context][width].items():
-                    months[_unaccented(re.sub(r"^(de |d’)|\.$", "", name))].add(number)
-    return {**months, "mrz": {3}}  # as Excel has it in German
+                    yield re.sub(r"^(de |d’)|\.$", "", name), number
+        if language == "de":
+            yield "Mrz", 3  # as Excel has it
 
 
 @cache
