@@ -5,10 +5,15 @@ Each step is awaited. So a request that waits holds no thread, and one whose cal
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from mistral_serve.chat import Codec, ReplyReader, ReplyRules
+from mistral_serve.chat.dates.meanings import order_in
+from mistral_serve.chat.dates.places import DatePlaces
+from mistral_serve.chat.dates.reader import ReplyDates
 from mistral_serve.chat.framing import begun_reply
+from mistral_serve.chat.grammar.lark import date_places
 from mistral_serve.chat.grammar.trial import SAFE_COMPLEXITY
 from mistral_serve.documents.limits import blaming
 from mistral_serve.documents.reading import Documents, read_documents
@@ -25,6 +30,11 @@ CACHED_GRAMMARS = 64
 MAX_COPIED = 8_000_000  # a prompt's tokens and its schemas' characters, times the choices, which each hold a copy
 
 
+class _Compiled(NamedTuple):
+    constraint: Constraint
+    dates: DatePlaces | None
+
+
 class Admission:
     def __init__(self, settings: Settings, codec: Codec, grammars: Grammars, context_length: int) -> None:
         self._settings = settings
@@ -33,7 +43,7 @@ class Admission:
         self._context_length = context_length
         self._loader = Workers("image-processor", {math.inf: 1})
         self._compilers = Workers("grammars", {SAFE_COMPLEXITY: settings.max_compiles, math.inf: settings.max_compiles})
-        self._compiled: SharedJobs[Constraint | InvalidRequest] = SharedJobs(CACHED_GRAMMARS)
+        self._compiled: SharedJobs[_Compiled | InvalidRequest] = SharedJobs(CACHED_GRAMMARS)
 
     async def admit(self, request: ChatRequest, choices: int) -> list[tuple[Sequence, ReplyReader]]:
         """Every mistake in a request shows here, so none is found after its stream has begun."""
@@ -42,10 +52,17 @@ class Admission:
         max_tokens = self._max_tokens(request, prompt)
         copied = _check_copies(choices, prompt, rules)
         grammar = await self._grammar(rules) if rules else None
+        dates: list[ReplyDates | None] = [None] * choices
+        if rules and grammar and grammar.dates:
+            work = _text_size(request, documents) + choices * len(begun_reply(request))
+            if followers := await TEXT_WORKERS.run(work, _date_readers, request, documents, grammar.dates, choices):
+                dates = [*followers]
+            else:
+                grammar = await self._grammar(replace(rules, printed_dates=False))
         if prompt.images:
             await self._check_pictures(documents)
         size = copied + len(request.logit_bias) + 100 * choices * len(request.tools)
-        return await TEXT_WORKERS.run(size, self._choices, request, prompt, max_tokens, grammar, choices)
+        return await TEXT_WORKERS.run(size, self._choices, request, prompt, max_tokens, grammar, dates)
 
     async def tokenize(self, request: ChatRequest) -> list[int]:
         documents = await self._fetch(request)
@@ -86,7 +103,7 @@ class Admission:
             with blaming(next(field for field in documents if documents[field] is document)):
                 await document.check()
 
-    async def _grammar(self, rules: ReplyRules) -> Constraint:
+    async def _grammar(self, rules: ReplyRules) -> _Compiled:
         compiled = await self._compiled.result(
             rules, lambda: self._compilers.submit(rules.complexity, self._compile, rules)
         )
@@ -95,19 +112,24 @@ class Admission:
         return compiled
 
     def _choices(
-        self, request: ChatRequest, prompt: Prompt, max_tokens: int, grammar: Constraint | None, count: int
+        self,
+        request: ChatRequest,
+        prompt: Prompt,
+        max_tokens: int,
+        grammar: _Compiled | None,
+        dates: list[ReplyDates | None],
     ) -> list[tuple[Sequence, ReplyReader]]:
-        """All that they can share is made once."""
+        """One for each of `dates`. All that they can share is made once."""
         prompt, shared = prompt.salted(request.cache_salt), PromptWork()
         sampling = Sampling.of(request, self._codec.banned_ids(request))
         runs_on = request.ignore_eos and not grammar  # once a grammar is complete, it allows only a stop token
         stop_ids = frozenset() if runs_on else self._codec.vocabulary.stop_ids
-        constraints = self._copies(grammar, request, count) if grammar else [None] * count
+        constraints = self._copies(grammar.constraint, request, len(dates)) if grammar else [None] * len(dates)
         sequences = [
             Sequence(prompt, sampling.for_choice(choice), max_tokens, stop_ids, constraint, shared=shared)
             for choice, constraint in enumerate(constraints)
         ]
-        return [(sequence, self._codec.reader(request)) for sequence in sequences]
+        return [(sequence, self._codec.reader(request, own)) for sequence, own in zip(sequences, dates, strict=True)]
 
     def _copies(self, compiled: Constraint, request: ChatRequest, choices: int) -> list[Constraint | None]:
         constraint = compiled.copy()
@@ -118,12 +140,21 @@ class Admission:
             )
         return [constraint, *(constraint.copy() for _ in range(choices - 1))]
 
-    def _compile(self, rules: ReplyRules) -> Constraint | InvalidRequest:
+    def _compile(self, rules: ReplyRules) -> _Compiled | InvalidRequest:
         """A refusal is returned, so that it is kept too. It can take as long to find as a grammar."""
         try:
-            return self._grammars.compile(self._codec.grammar(rules))
+            return _Compiled(self._grammars.compile(self._codec.grammar(rules)), date_places(rules))
         except InvalidRequest as refusal:
             return refusal.at(*refusal.path)
+
+
+def _date_readers(request: ChatRequest, documents: Documents, places: DatePlaces, count: int) -> list[ReplyDates]:
+    """One for each choice, or none if the reply has been begun in a way that only ISO dates can follow."""
+    texts = [part.text for message in request.messages for part in message.content]
+    texts += [page.text for document in documents.values() for page in document.pages.values()]
+    order = order_in(texts)
+    readers = [ReplyDates(places, order, begun_reply(request)) for _ in range(count)]
+    return readers if readers[0].can_continue else []
 
 
 def _check_copies(choices: int, prompt: Prompt, rules: ReplyRules | None) -> int:

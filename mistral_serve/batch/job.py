@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import islice, starmap
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from mistral_serve.batch.answers import Answer, Work
 from mistral_serve.batch.arguments import Job, shared_request
 from mistral_serve.batch.cells import as_text
 from mistral_serve.batch.corrections.keeper import Keeper, is_editable
-from mistral_serve.batch.dates import Doubts, unsettled, with_free_dates, with_iso_dates
 from mistral_serve.batch.earlier_reading import read_differently
 from mistral_serve.batch.fingerprint import RowKeys
 from mistral_serve.batch.journal import READING, Entry, Journal, Source
@@ -36,7 +34,6 @@ from mistral_serve.batch.summary import Summary
 from mistral_serve.batch.writers import writer_for
 from mistral_serve.batch.writers.columns import AddedColumns, Checks
 from mistral_serve.batch.writers.result import Result
-from mistral_serve.chat.grammar.walk import Schema
 from mistral_serve.errors import EngineError, InvalidRequest, SetupError
 from mistral_serve.settings import Settings
 
@@ -156,20 +153,10 @@ def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal
         mininterval=0.2 if sys.stderr.isatty() else 30,  # a night's log stays short
         maxinterval=60,
     ) as progress:
-        doubts: dict[int, Doubts] = {}
 
-        def keep(row: int, outcome: Outcome, to_fit: Schema | None = None) -> None:
+        def keep(row: int, outcome: Outcome) -> None:
             key, question = ledger.asked(row)
             answer = work.answer(question, outcome)
-            if answer.generated_text and not answer.error:
-                fitted = with_iso_dates(answer.generated_text, to_fit) if to_fit else answer.generated_text
-                if not isinstance(fitted, str):  # it is asked again, and held to the schema itself
-                    doubts[row] = fitted
-                    summary.tokens += answer.tokens
-                    summary.prompt_tokens += answer.prompt_tokens
-                    return
-                answer.generated_text = fitted
-                answer.error = None if to_fit else unsettled(fitted, doubts.get(row, {}))
             if not ledger.settle(row, answer):
                 return  # a worker that dies has its rows sent again
             if not answer.error:
@@ -180,11 +167,7 @@ def _collect(answer_all: AnswerAll, work: Work, ledger: Ledger, journal: Journal
             summary.prompt_tokens += answer.prompt_tokens
             progress.update()
 
-        if (schema := work.shared.json_schema) and (free := with_free_dates(schema)):
-            freely = replace(work, shared=work.shared.model_copy(update={"json_schema": free}))
-            answer_all(starmap(freely.task, ledger.to_do()), partial(keep, to_fit=schema))
-        if ledger.count_to_do():
-            answer_all(starmap(work.task, ledger.to_do()), keep)
+        answer_all(starmap(work.task, ledger.to_do()), keep)
     summary.seconds = time.monotonic() - started
 
 

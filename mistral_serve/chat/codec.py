@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mistral_serve.chat.dates.reader import ReplyDates
 from mistral_serve.chat.encoders import load_encoder
 from mistral_serve.chat.encoders.base import Encoded
 from mistral_serve.chat.encoders.image_formats import ImageFormat
@@ -98,7 +99,7 @@ class Codec:
         """This can take seconds for a large schema."""
         return write_grammar(rules, self._tool_format, self._thinking, self._encoder.leading_space)
 
-    def reader(self, request: ChatRequest) -> ReplyReader:
+    def reader(self, request: ChatRequest, dates: ReplyDates | None = None) -> ReplyReader:
         free = request.json_schema is None
         stop = request.stop if free else []  # a stop string inside JSON would end a reply that does not validate
         if isinstance(request, TextRequest):
@@ -109,6 +110,7 @@ class Codec:
             calls=self._tool_format.call_reader(after_text=free) if callable_tools(request) else None,
             leading_space=self._encoder.leading_space and not begun_reply(request),
             thoughts=self._thinking.reader() if self._thinking else None,
+            dates=dates,
         )
 
     def prepare_for_images(self) -> None:

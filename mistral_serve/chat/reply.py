@@ -1,9 +1,10 @@
 """Token ids to what the caller sees: whole characters, no part of a stop string, and thinking and calls kept apart."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mistral_serve.chat.dates.reader import ReplyDates
 from mistral_serve.chat.markers import Markers
 from mistral_serve.chat.thinking import ThoughtReader
 from mistral_serve.chat.tools.base import CallReader
@@ -30,12 +31,14 @@ class ReplyReader:
         calls: CallReader | None = None,
         leading_space: bool = False,
         thoughts: ThoughtReader | None = None,
+        dates: ReplyDates | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._expects_space = leading_space
         self._calls = calls
         self._thoughts = thoughts
+        self._dates = dates
         self._stops = Markers(stop)
 
     @property
@@ -46,6 +49,11 @@ class ReplyReader:
     def stop_string(self) -> str:
         """The one that has ended the reply, if any has."""
         return self._stops.found
+
+    @property
+    def shortened(self) -> Mapping[str, str]:
+        """By a string of the answer's JSON whose end decided nothing, the start that did."""
+        return self._dates.shortened if self._dates else {}
 
     def push(self, token_id: int, last: bool) -> Piece:
         """Read the next token. With `last`, nothing is held back."""
@@ -58,6 +66,8 @@ class ReplyReader:
         tool_calls: tuple[ToolCallDelta, ...] = ()
         if self._calls:
             text, tool_calls = self._calls.push(token_id, text, last)
+        if self._dates:
+            text, tool_calls = self._dates.text(text, last), self._dates.calls(tool_calls, last)
         text, after_stop = self._stops.push(text, flush=last or self.called_tools)
         return Piece(text, tool_calls, after_stop is not None, reasoning, thinking)
 

@@ -34,7 +34,7 @@ def require_as_asked(call: Call, replies: list[Reply]) -> None:
             _require_fit(reply.text, asked.json_schema)
 
 
-def misfits_of(text: str, schema: dict[str, Any]) -> list[ValidationError]:
+def _misfits_of(text: str, schema: dict[str, Any]) -> list[ValidationError]:
     schema = _exact(json.dumps(standardized(schema)))
     kind = validator_for(schema, default=Draft202012Validator)
     validator = kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)  # which fetches no `$ref`
@@ -43,7 +43,7 @@ def misfits_of(text: str, schema: dict[str, Any]) -> list[ValidationError]:
 
 def _require_fit(text: str, schema: dict[str, Any]) -> None:
     try:
-        misfit = best_match(misfits_of(text, schema))
+        misfit = best_match(_misfits_of(text, schema))
         cause = misfit and f"at {misfit.json_path:.100}, {misfit.message:.200}"
     except re.error as error:
         cause = f"the pattern {error.pattern!r:.100} cannot be checked here"

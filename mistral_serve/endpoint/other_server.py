@@ -8,6 +8,8 @@ import asyncio
 import io
 import json
 import math
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from mistral_serve.endpoint.base import Call, Endpoint, Show, encode, model_chan
 from mistral_serve.endpoint.completions import Completion, read_completion
 from mistral_serve.endpoint.connection import Connection
 from mistral_serve.endpoint.failures import Failure
+from mistral_serve.endpoint.free_dates import FreeDates, converted, free_dates, require_settled
 from mistral_serve.endpoint.messages import USUAL_SIDE, Json, Origins, picture_part, write_messages
 from mistral_serve.endpoint.misfits import require_as_asked
 from mistral_serve.endpoint.server import ORIGINS, ROUTE, Card, complete, short_request, write_options
@@ -78,12 +81,34 @@ class OtherServer(Endpoint):
         return {"model": self.name, "messages": messages, **write_options(request, choices, stream)}, ORIGINS
 
     async def send(self, call: Call, show: Show | None) -> list[Reply]:
-        completion = await complete(self, call.content, show)
+        if not (free := free_dates(call.options.json_schema)):
+            replies = await self._ask(call, call.content, show)
+            require_as_asked(call, replies)
+            return replies
+        replies = await self._ask_for_dates(call, free)
+        if show:  # only now, since a first answer may be dropped
+            show(replies[0].reasoning, replies[0].text)
+        return replies
+
+    async def _ask_for_dates(self, call: Call, free: FreeDates) -> list[Reply]:
+        body = {name: value for name, value in json.loads(call.content).items() if not name.startswith("stream")}
+        loose = write_options(call.options.model_copy(update={"json_schema": free.schema}), call.choices, stream=False)
+        first, doubts = converted(await self._ask(call, encode(body | loose)), free.root, body["messages"])
+        checked = call.options.model_copy(update={"json_schema": free.checked})
+        with suppress(InvalidRequest):
+            require_as_asked(replace(call, options=checked), first)
+            return first
+        replies = await self._ask(call, encode(body))
+        require_as_asked(call, replies)
+        require_settled(replies, doubts)
+        return [_with_usage_of(first[0], replies[0]), *replies[1:]]
+
+    async def _ask(self, call: Call, content: bytes, show: Show | None = None) -> list[Reply]:
+        completion = await complete(self, content, show)
         if completion.model not in ("", self._greeting.model):
             raise model_changed()
         replies = completion.replies()
         await self._require_whole_prompt(call, completion.usage.prompt_tokens)
-        require_as_asked(call, replies)
         return replies
 
     async def _can_see(self) -> bool:
@@ -135,6 +160,12 @@ def _choose(cards: list[Card], connection: Connection) -> Card:
         raise SetupError("--endpoint: it lists no models; give a server's /v1 or a deployment's /infer, or add --model")
     names = connection.address.quote(", ".join(card.id for card in cards))
     raise SetupError(f"--model: name one of the endpoint's, which are {names}")
+
+
+def _with_usage_of(dropped: Reply, reply: Reply) -> Reply:
+    """An answer that was dropped has been paid for too."""
+    prompt_token_ids = dropped.prompt_token_ids + reply.prompt_token_ids
+    return replace(reply, token_ids=dropped.token_ids + reply.token_ids, prompt_token_ids=prompt_token_ids)
 
 
 def _plain(content: list[Json]) -> str | list[Json]:

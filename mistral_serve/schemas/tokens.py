@@ -47,4 +47,4 @@ class Grammar:
     text: str  # as llguidance reads it
     field: str  # the request's field to blame if it cannot be enforced
     openers: tuple[bytes, ...] = ()  # the typed markers after which JSON may start, as it may after a control token
-    fallback: "Callable[[], Grammar] | None" = None  # a wider grammar, to go on with if this one fails
+    fallback: "Callable[[], Grammar] | None" = None  # a simpler grammar, to go on with if this one fails

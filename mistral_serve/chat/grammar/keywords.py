@@ -42,9 +42,9 @@ _FORMATS = (
     r"|(relative-)?json-pointer"
 )
 # llguidance takes 29 February in any year, year 0 and second 60, and parsers of dates do not.
-_LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
-_DATE = rf"([1-9]\d{{3}}-((0[^2]|1.)-..|02-([01].|2[0-8]))|{_LEAP_YEAR}-02-29)"
-_CALENDAR = {"date": f"^{_DATE}$", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}T..:..:[0-5]"}
+LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
+_DATE = rf"([1-9]\d{{3}}-((0[^2]|1.)-..|02-([01].|2[0-8]))|{LEAP_YEAR}-02-29)"
+CALENDAR = {"date": f"^{_DATE}$", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}T..:..:[0-5]"}
 
 # Words of llguidance's errors that do not name their keyword.
 _BLAME = {
@@ -58,9 +58,10 @@ _BLAME = {
 }
 
 
-def json_rule(schema: Schema) -> str:
-    """The body of a Lark rule."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+def json_rule(schema: Schema, *, proved: bool = False) -> str:
+    """The body of a Lark rule. `proved` says that the branches of each `oneOf` are already known to be apart."""
+    options = _LAYOUT | {"coerce_one_of": True} if proved else _LAYOUT
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 def compile_fault(schema: Schema) -> str | None:
@@ -153,8 +154,8 @@ def _narrow_string(node: Schema) -> None:
         required.append(f"^.{{14}}{version[1]}.{{4}}[89ab]")
     elif not re.fullmatch(_FORMATS, kind):
         node.pop("format", None)
-    elif kind in _CALENDAR and not required:
-        required.append(_CALENDAR[kind])
+    elif kind in CALENDAR and not required:
+        required.append(CALENDAR[kind])
     if required:
         node["pattern"] = required[0]
     if required[1:]:

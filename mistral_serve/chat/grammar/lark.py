@@ -1,8 +1,11 @@
 """A reply's rules as a grammar for llguidance: thinking, then free text, JSON that fits a schema, or tool calls."""
 
 import time
+from dataclasses import replace
 from functools import lru_cache, partial
 
+from mistral_serve.chat.dates.forms import with_printed_dates
+from mistral_serve.chat.dates.places import DatePlaces, Place, find_dates
 from mistral_serve.chat.grammar.any_order import any_order_rules
 from mistral_serve.chat.grammar.json_schema import enforceable
 from mistral_serve.chat.grammar.keywords import json_rule
@@ -31,10 +34,10 @@ def write_grammar(
             if time.monotonic() > deadline:
                 raise InvalidRequest("tools", f"they take over {MAX_TOOL_SECONDS} s to compile; use fewer `$ref`")
             arguments[name] = f"arguments{number}"
-            lark |= _value_rules(schema, arguments[name])
+            lark |= _value_rules(schema, arguments[name], rules.printed_dates)
         lark |= tool_format.call_rules(arguments, rules.several_calls, space)
     if rules.answer:
-        lark |= _value_rules(rules.answer, "answer")
+        lark |= _value_rules(rules.answer, "answer", rules.printed_dates)
 
     field = "tools"
     if rules.must_call:
@@ -50,12 +53,26 @@ def write_grammar(
         lark |= thinking.rules()
     lines = [f"{name}: {rule}" for name, rule in {"start": start, **lark}.items()]
     # A tool that is not strict must not be refused even if it fails only among others, or in the middle of a call.
-    fallback = partial(write_grammar, rules.loosest(), tool_format, thinking, leading_space)
-    return Grammar("\n".join(lines), field, _OPENERS, None if rules == rules.loosest() else fallback)
+    # Nor must any schema be, if it is too large only with printed dates.
+    simpler = replace(rules, printed_dates=False) if rules.printed_dates else rules.loosest()
+    fallback = partial(write_grammar, simpler, tool_format, thinking, leading_space)
+    return Grammar("\n".join(lines), field, _OPENERS, None if rules == simpler else fallback)
 
 
-def _value_rules(schema: SchemaText, name: str) -> dict[str, str]:
-    return {name: json_rule(_enforced(schema))} if schema.strict else any_order_rules(_enforced(schema), name)
+def date_places(rules: ReplyRules) -> DatePlaces | None:
+    """Where the grammar of these rules takes a printed date, if anywhere."""
+
+    def root_of(schema: SchemaText | None) -> Place | None:
+        dates = find_dates(_enforced(schema)) if rules.printed_dates and schema and schema.date_count else None
+        return dates.root if dates else None
+
+    answer, tools = root_of(rules.answer), {name: root for name, schema in rules.tools if (root := root_of(schema))}
+    return DatePlaces(answer, tools) if answer or tools else None
+
+
+def _value_rules(schema: SchemaText, name: str, printed_dates: bool) -> dict[str, str]:
+    enforced = with_printed_dates(_enforced(schema)) if printed_dates and schema.date_count else _enforced(schema)
+    return {name: json_rule(enforced, proved=True)} if schema.strict else any_order_rules(enforced, name)
 
 
 @lru_cache(256)  # an agent's tools come again in other sets, and under another `tool_choice`

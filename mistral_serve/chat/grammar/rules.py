@@ -10,6 +10,7 @@ from mistral_serve.schemas import ChatRequest, Tool
 from mistral_serve.schemas.json_text import write_json
 
 MAX_SCHEMA_CHARACTERS = 500_000  # of all of a request's schemas together
+MAX_DATE_PATTERNS = 20  # llguidance has room for few more. A schema has one, and a tool that is not strict one a date
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class SchemaText:
     strict: bool = True  # otherwise, what cannot be enforced is left to the model
     salt: str = ""  # schemas are cached by value, and a quick compile must not tell that another tenant sent one
 
+    @property
+    def date_count(self) -> int:
+        return self.text.count('"format": "date"')
+
 
 @dataclass(frozen=True)
 class ReplyRules:
@@ -27,6 +32,7 @@ class ReplyRules:
     must_call: bool
     several_calls: bool
     may_think: bool
+    printed_dates: bool = False  # a date may be written as documents print it, for the reader to convert
 
     @property
     def schemas(self) -> list[SchemaText]:
@@ -63,13 +69,15 @@ def reply_rules(request: ChatRequest, max_json_depth: int) -> ReplyRules:
     for index, tool in callable_tools(request).items():
         field = ("tools", index, "parameters")
         tools.append((tool.name, as_text(_arguments_schema(tool, field), field, tool.strict)))
-    return ReplyRules(
+    rules = ReplyRules(
         answer=None if request.json_schema is None else as_text(request.json_schema, ("json_schema",)),
         tools=tuple(tools),
         must_call=must_call(request),
         several_calls=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
         may_think=request.think,
     )
+    patterns = sum(min(schema.date_count, 1) if schema.strict else schema.date_count for schema in rules.schemas)
+    return replace(rules, printed_dates=0 < patterns <= MAX_DATE_PATTERNS)
 
 
 def _arguments_schema(tool: Tool, field: FieldPath) -> dict[str, Any]:

@@ -1,0 +1,138 @@
+"""Where a JSON Schema wants a date, as a map that a reply can be followed through.
+
+A reader cannot know which branch of a union the reply will prove to be in. So a place stands for every node that may
+apply there, and it is a date's only if none of them takes any other string or has a rule that a date could break.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mistral_serve.chat.grammar.keywords import CALENDAR
+from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, number_in, referenced_by, subschemas, types_in
+
+MAX_VISITS = 200_000  # to nodes. Unions can make the places grow exponentially
+STRING_RULES = ("format", "pattern", "minLength", "maxLength")
+_BRANCHES = ("allOf", "anyOf", "oneOf")
+_LINKS = ("$ref", *_BRANCHES)
+
+
+@dataclass(eq=False)
+class Place:
+    is_date: bool = False
+    listed: "dict[str | int, Place]" = field(default_factory=dict)  # by key, or by index in a tuple
+    others: "dict[type, Place]" = field(default_factory=dict)  # under `str` for any other key, and `int` for an index
+
+    def within(self, step: str | int) -> "Place":
+        return self.listed.get(step) or self.others.get(type(step), _NOWHERE)
+
+
+_NOWHERE = Place()
+
+
+class Dates(NamedTuple):
+    root: Place
+    nodes: list[Schema]  # those that may take a printed date, since the map leads to each place where they apply
+
+
+class DatePlaces(NamedTuple):
+    """The roots of those of a request's schemas that have dates."""
+
+    answer: Place | None
+    tools: dict[str, Place]
+
+
+def find_dates(schema: Schema) -> Dates | None:
+    nodes = list(subschemas(schema, schema))
+    if not any(map(_is_date, nodes)) or not all(_can_follow(node, schema) for node in nodes):
+        return None
+    try:
+        places = _Map(schema).places
+    except _TooLarge:
+        return None
+    dates = {id(node): node for _, nodes in places for node in nodes if _is_date(node)}
+    for _, nodes in places:
+        if any(map(_is_other_string, nodes)):
+            for node in nodes:
+                dates.pop(id(node), None)
+    for place, nodes in places:
+        place.is_date = any(id(node) in dates for node in nodes)
+    return Dates(places[0][0], list(dates.values())) if dates else None
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Map:
+    def __init__(self, root: Schema) -> None:
+        self.places: list[tuple[Place, list[Schema]]] = []  # each with the nodes that may apply there
+        self._root = root
+        self._by_nodes: dict[frozenset[int], Place] = {}
+        self._visits = 0
+        self._place([root])
+        for place, nodes in self.places:  # it grows meanwhile
+            steps: set[str | int] = {key for node in nodes for key in named_in(node, "properties")}
+            steps.update(range(max((len(_first_items(node)) for node in nodes), default=0)))
+            place.listed = {step: self._place(_parts(nodes, type(step), step)) for step in steps}
+            place.others = {kind: self._place(_parts(nodes, kind)) for kind in (str, int)}
+
+    def _place(self, starts: Iterable[Any]) -> Place:
+        stack, nodes = list(starts), {}
+        while stack:
+            self._visits += 1
+            if self._visits > MAX_VISITS:
+                raise _TooLarge
+            if isinstance(node := stack.pop(), dict) and id(node) not in nodes:
+                nodes[id(node)] = node
+                stack += [referenced_by(node, self._root), *(each for key in _BRANCHES for each in list_in(node, key))]
+        if (key := frozenset(nodes)) not in self._by_nodes:
+            self._by_nodes[key] = Place()
+            self.places.append((self._by_nodes[key], list(nodes.values())))
+        return self._by_nodes[key]
+
+
+def _parts(nodes: list[Schema], kind: type, step: str | int | None = None) -> Iterator[Any]:
+    """The schemas that may apply at a key or an index. With no `step`, at one that none of the nodes lists."""
+    for node in nodes:
+        if any(isinstance(value, dict | list) for value in _constants(node)):
+            yield node  # it may dictate a string at any depth
+        if kind is str:
+            yield named_in(node, "properties").get(step, node.get("additionalProperties"))  # type: ignore[arg-type]
+            yield from named_in(node, "patternProperties").values()
+        elif isinstance(step, int) and step < len(first := _first_items(node)):
+            yield first[step]
+        else:
+            yield from (node.get("items"), node.get("additionalItems"))
+
+
+def _can_follow(node: Schema, root: Schema) -> bool:
+    """A `$ref` to an anchor, or under another `$id`, may apply a date's node at a place that the map lacks."""
+    return ("$ref" not in node or referenced_by(node, root) is not None) and (node is root or "$id" not in node)
+
+
+def _is_date(node: Schema) -> bool:
+    """Whether every date fits it, and no other string."""
+    fits = number_in(node, "minLength") <= 10 and ("maxLength" not in node or number_in(node, "maxLength") >= 10)
+    is_plain = node.get("pattern") in (None, CALENDAR["date"]) and not node.keys() & {"const", "enum", *_LINKS}
+    return node.get("format") == "date" and _takes_strings(node) and fits and is_plain
+
+
+def _is_other_string(node: Schema) -> bool:
+    if constants := _constants(node):
+        return any(isinstance(value, str | dict | list) for value in constants)
+    if _is_date(node) or not _takes_strings(node):
+        return False
+    return bool(node.keys() & STRING_RULES) or not node.keys() & _LINKS
+
+
+def _takes_strings(node: Schema) -> bool:
+    return "string" in (types_in(node) or ["string"])
+
+
+def _constants(node: Schema) -> list[Any]:
+    return [node["const"]] if "const" in node else list_in(node, "enum")
+
+
+def _first_items(node: Schema) -> list[Any]:
+    return list_in(node, "prefixItems") or list_in(node, "items")

@@ -1,0 +1,169 @@
+"""JSON that arrives in pieces, with its printed dates converted and all else as it was written."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from mistral_serve.chat.dates.meanings import Doubts, meanings, order_in, unsettled
+from mistral_serve.chat.dates.places import DatePlaces, Place
+from mistral_serve.documents.notation import UNKNOWN, Notation
+from mistral_serve.schemas import ToolCallDelta
+
+_LONGEST = 100  # characters, past which a string is no date
+_ISO_START = re.compile(r"\d{4}-")
+
+
+class DateReader:
+    """Reads one JSON value. It holds back a date until it is whole, or is seen to be in ISO's form.
+
+    After an ambiguous one it holds back everything, until another date shows the order or the value ends.
+    """
+
+    def __init__(self, root: Place, order: Notation) -> None:
+        self.doubts: Doubts = {}  # those that nothing settled, which stay as they were printed
+        self.shortened: dict[str, str] = {}  # by a string whose ISO form was not needed, the start that decided it
+        self._order = order
+        self._place = root  # of the value that is being read, or comes next
+        self._open: list[tuple[Place, int | None]] = []  # the objects around it, and the lists with its index
+        self._wants_key = self._in_string = self._escaped = False
+        self._key: list[str] = []
+        self._date: str | None = None  # the string so far, while it may be a printed date
+        self._text: list[str] = []  # that has not been passed on
+        self._waiting: list[int] = []  # the places in `_text` of the ambiguous dates
+
+    def push(self, text: str, last: bool = False) -> str:
+        for character in text:
+            if self._in_string:
+                self._inside(character)
+            else:
+                self._outside(character)
+        if self._waiting and (last or not self._open):
+            self._settle(is_cut_off=last and bool(self._open))
+        if last and self._date:
+            self._text.append(self._date)
+        if self._waiting:
+            return ""
+        ready, self._text = self._text, []
+        return "".join(ready)
+
+    def _outside(self, character: str) -> None:
+        self._text.append(character)
+        if character == '"':
+            self._in_string = True
+            self._date = "" if self._place.is_date and not self._wants_key else None
+        elif character in "{[":
+            self._enter(self._place, None if character == "{" else 0)
+        elif character in ",]}" and self._open:
+            container, index = self._open.pop()
+            self._wants_key = False
+            if character == ",":
+                self._enter(container, None if index is None else index + 1)
+
+    def _enter(self, container: Place, index: int | None) -> None:
+        self._open.append((container, index))
+        self._wants_key = index is None
+        if index is not None:
+            self._place = container.within(index)
+
+    def _inside(self, character: str) -> None:
+        self._in_string = self._escaped or character != '"'
+        self._escaped = character == "\\" and not self._escaped
+        if self._date is None:
+            self._text.append(character)
+            if self._wants_key:
+                self._read_key(character)
+        elif not self._in_string:
+            self._read_date(self._date)
+        else:
+            self._date += character
+            if _ISO_START.match(self._date) or len(self._date) > _LONGEST:
+                self._text.append(self._date)
+                self._date = None
+
+    def _read_key(self, character: str) -> None:
+        if self._in_string:
+            self._key.append(character)
+        else:
+            self._place = self._open[-1][0].within(_unescaped("".join(self._key)))
+            self._key, self._wants_key = [], False
+
+    def _read_date(self, written: str) -> None:
+        self._order |= order_in([_parts(written)[0]])
+        if self._waiting and self._order:  # now, so that no later date counts, however the text is cut into pieces
+            self._settle()
+        is_ambiguous = len(meanings(_parts(written)[0], UNKNOWN)) > 1
+        if is_ambiguous and not self._order:
+            self._waiting.append(len(self._text))
+            self._text += [written, '"']
+        else:
+            self._text += [self._converted(written), '"']
+        self._date = None
+
+    def _settle(self, is_cut_off: bool = False) -> None:
+        for index in self._waiting if not is_cut_off else ():
+            self._text[index] = self._converted(self._text[index])
+        self._waiting = []
+
+    def _converted(self, written: str) -> str:
+        printed, chosen = _parts(written)
+        days = meanings(printed, self._order)
+        if len(days) == 1:
+            if chosen:
+                self.shortened[f'"{written}"'] = f'"{printed}'
+            return days.pop()
+        if chosen and (chosen in days or not days):
+            return chosen
+        if days:
+            self.doubts[printed] = days
+        return written
+
+
+class ReplyDates:
+    """Converts the dates of one reply's text, and of its calls' arguments."""
+
+    def __init__(self, places: DatePlaces, order: Notation, begun: str = "") -> None:
+        """`order` is the prompt's, and `begun` the start of the reply, if the caller wrote it."""
+        self._tools, self._order = places.tools, order
+        self._answer = DateReader(places.answer, order) if places.answer else None
+        self._arguments: DateReader | None = None
+        self._index = 0  # of the call that is being read
+        self.shortened = self._answer.shortened if self._answer else {}
+        # The caller's own text cannot be converted. And one that opens with a marker is not JSON from its start.
+        self.can_continue = not self._answer or (self._answer.push(begun) == begun and begun.lstrip()[:1] != "<")
+        self.can_continue &= not (self._answer and self._answer.doubts)
+
+    def text(self, text: str, last: bool) -> str:
+        return _read(self._answer, text, last, "json_schema")
+
+    def calls(self, pieces: tuple[ToolCallDelta, ...], last: bool) -> tuple[ToolCallDelta, ...]:
+        converted = []
+        for piece in pieces:
+            if piece.name:
+                root = self._tools.get(piece.name)
+                self._index, self._arguments = piece.index, DateReader(root, self._order) if root else None
+            converted.append(replace(piece, arguments=_read(self._arguments, piece.arguments, False, "tools")))
+        if last:
+            converted.append(ToolCallDelta(self._index, arguments=_read(self._arguments, "", True, "tools")))
+        return tuple(piece for piece in converted if piece.name or piece.arguments)
+
+
+def _read(reader: DateReader | None, text: str, last: bool, field: str) -> str:
+    if reader:
+        text = reader.push(text, last)
+        if reader.doubts:
+            raise unsettled(field, reader.doubts)
+    return text
+
+
+def _parts(written: str) -> tuple[str, str]:
+    """The date as it is printed, and as the model then gave it in ISO's form, if it did."""
+    text = _unescaped(written)
+    both = re.fullmatch(r"(.+) \((\d{4}-\d\d-\d\d)\)", text)
+    return (both[1], both[2]) if both else (text, "")
+
+
+def _unescaped(written: str) -> str:
+    with suppress(ValueError):  # another server's answer need not be JSON
+        return str(json.loads(f'"{written}"'))
+    return written
