@@ -54,10 +54,9 @@ class Admission:
         grammar = await self._grammar(rules) if rules else None
         dates: list[ReplyDates | None] = [None] * choices
         if rules and grammar and grammar.dates:
-            work = _text_size(request, documents) + choices * len(begun_reply(request))
-            if followers := await TEXT_WORKERS.run(work, _date_readers, request, documents, grammar.dates, choices):
-                dates = [*followers]
-            else:
+            size = _text_size(request, documents) + choices * len(begun_reply(request))
+            dates = await TEXT_WORKERS.run(size, _date_readers, request, documents, grammar.dates, choices)
+            if not any(dates):
                 grammar = await self._grammar(replace(rules, printed_dates=False))
         if prompt.images:
             await self._check_pictures(documents)
@@ -148,13 +147,15 @@ class Admission:
             return refusal.at(*refusal.path)
 
 
-def _date_readers(request: ChatRequest, documents: Documents, places: DatePlaces, count: int) -> list[ReplyDates]:
-    """One for each choice, or none if the reply has been begun in a way that only ISO dates can follow."""
+def _date_readers(
+    request: ChatRequest, documents: Documents, places: DatePlaces, count: int
+) -> list[ReplyDates | None]:
+    """One for each choice, or None for each if the reply has been begun in a way that only ISO dates can follow."""
     texts = [part.text for message in request.messages for part in message.content]
     texts += [page.text for document in documents.values() for page in document.pages.values()]
     order = order_in(texts)
     readers = [ReplyDates(places, order, begun_reply(request)) for _ in range(count)]
-    return readers if readers[0].can_continue else []
+    return [reader if reader.can_continue else None for reader in readers]
 
 
 def _check_copies(choices: int, prompt: Prompt, rules: ReplyRules | None) -> int:

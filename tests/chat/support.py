@@ -3,6 +3,9 @@
 import numpy as np
 
 from mistral_serve import Settings
+from mistral_serve.chat.dates.meanings import order_in
+from mistral_serve.chat.dates.reader import ReplyDates
+from mistral_serve.chat.grammar.lark import date_places
 from mistral_serve.documents.reading import read_documents
 from mistral_serve.engine.constraints import next_masks
 from mistral_serve.runtime.blocking import wait_for
@@ -79,6 +82,12 @@ def wander(codec, grammars, chat, seed):
         token_ids.append(int(random.choice(closing if len(closing) and random.random() < 0.4 else mask.nonzero()[0])))
         constraint.advance(token_ids[-1])
     return token_ids
+
+
+def reader_of(codec, chat):
+    places = (rules := codec.reply_rules(chat)) and date_places(rules)
+    order = order_in(part.text for message in chat.messages for part in message.content)
+    return codec.reader(chat, places and ReplyDates(places, order))
 
 
 def read(reader, token_ids):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.chat.realistic import BOOLEAN, SCHEMAS, among, formatted, record, several
-from tests.chat.support import allowed, constraint_for, read, request, tool, user, wander
+from tests.chat.support import allowed, constraint_for, read, reader_of, request, tool, user, wander
 
 TEXT, NULL = {"type": "string"}, {"type": "null"}
 NO_NUMBERS = {
@@ -91,7 +91,7 @@ def test_no_value_is_lost(codec, grammars):
     odd = {"a space before any bytes": among("a, fig", "a, 日本", "[", '["'), "lists": several(several({}))}
     for schema in [*SCHEMAS.values(), *odd.values()][::3] + list(odd.values()):
         chat = request(json_schema=schema)
-        reply = "".join(piece.text for piece in read(codec.reader(chat), wander(codec, grammars, chat, seed=0)))
+        reply = "".join(piece.text for piece in read(reader_of(codec, chat), wander(codec, grammars, chat, seed=0)))
         values = schema.get("enum") or [json.loads(reply)]
         for text in (json.dumps(value, ensure_ascii=False) for value in values):
             constraint, token_ids = constraint_for(codec, grammars, chat), codec.vocabulary.encode(text)

@@ -13,7 +13,7 @@ from mistral_serve.chat.grammar.rules import MAX_SCHEMA_CHARACTERS
 from mistral_serve.errors import InvalidRequest
 from testbed.pictures import circle, image_part
 from tests.chat.realistic import BOOLEAN, MODELS, SCHEMAS, among, formatted, matching, record, several, text, whole
-from tests.chat.support import accepts, allowed, constraint_for, grammar_of, read, request, user, wander
+from tests.chat.support import accepts, allowed, constraint_for, grammar_of, read, reader_of, request, user, wander
 
 
 def validate(reply_text, schema):
@@ -54,7 +54,7 @@ def test_every_way_through_a_grammar_validates(codec, grammars):
     for name, schema in SCHEMAS.items():
         chat = request(json_schema=schema)
         for seed in range(3):
-            reply = "".join(piece.text for piece in read(codec.reader(chat), wander(codec, grammars, chat, seed)))
+            reply = "".join(piece.text for piece in read(reader_of(codec, chat), wander(codec, grammars, chat, seed)))
             validate(reply, schema)
             for model in MODELS:
                 if model.__name__.lower() == name:

@@ -98,7 +98,8 @@ def _parts(nodes: list[Schema], kind: type, step: str | int | None = None) -> It
         if any(isinstance(value, dict | list) for value in _constants(node)):
             yield node  # it may dictate a string at any depth
         if kind is str:
-            yield named_in(node, "properties").get(step, node.get("additionalProperties"))  # type: ignore[arg-type]
+            listed = named_in(node, "properties")
+            yield listed[step] if step in listed else node.get("additionalProperties")
             yield from named_in(node, "patternProperties").values()
         elif isinstance(step, int) and step < len(first := _first_items(node)):
             yield first[step]

@@ -11,7 +11,7 @@ from mistral_serve.documents.notation import UNKNOWN, Notation
 from mistral_serve.schemas import ToolCallDelta
 
 _LONGEST = 100  # characters, past which a string is no date
-_ISO_START = re.compile(r"\d{4}-")
+_ISO_START = re.compile(r"\d{4}-\d")
 
 
 class DateReader:
@@ -38,11 +38,11 @@ class DateReader:
                 self._inside(character)
             else:
                 self._outside(character)
-        if self._waiting and (last or not self._open):
-            self._settle(is_cut_off=last and bool(self._open))
-        if last and self._date:
-            self._text.append(self._date)
-        if self._waiting:
+        if self._waiting and not self._open:
+            self._settle()
+        if last:  # what is still held was cut off, and stays as it was written
+            self._text.append(self._date or "")
+        elif self._waiting:
             return ""
         ready, self._text = self._text, []
         return "".join(ready)
@@ -89,19 +89,19 @@ class DateReader:
             self._key, self._wants_key = [], False
 
     def _read_date(self, written: str) -> None:
-        self._order |= order_in([_parts(written)[0]])
+        printed, _ = _parts(written)
+        self._order |= order_in([printed])
         if self._waiting and self._order:  # now, so that no later date counts, however the text is cut into pieces
             self._settle()
-        is_ambiguous = len(meanings(_parts(written)[0], UNKNOWN)) > 1
-        if is_ambiguous and not self._order:
+        if not self._order and len(meanings(printed, UNKNOWN)) > 1:
             self._waiting.append(len(self._text))
             self._text += [written, '"']
         else:
             self._text += [self._converted(written), '"']
         self._date = None
 
-    def _settle(self, is_cut_off: bool = False) -> None:
-        for index in self._waiting if not is_cut_off else ():
+    def _settle(self) -> None:
+        for index in self._waiting:
             self._text[index] = self._converted(self._text[index])
         self._waiting = []
 
@@ -130,8 +130,8 @@ class ReplyDates:
         self._index = 0  # of the call that is being read
         self.shortened = self._answer.shortened if self._answer else {}
         # The caller's own text cannot be converted. And one that opens with a marker is not JSON from its start.
-        self.can_continue = not self._answer or (self._answer.push(begun) == begun and begun.lstrip()[:1] != "<")
-        self.can_continue &= not (self._answer and self._answer.doubts)
+        answer, is_json = self._answer, not begun.lstrip().startswith("<")
+        self.can_continue = not answer or (is_json and answer.push(begun) == begun and not answer.doubts)
 
     def text(self, text: str, last: bool) -> str:
         return _read(self._answer, text, last, "json_schema")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 REQUIRED_MODULES = (
     "accelerate", "bitsandbytes", "cv2", "filelock", "httpx2", "huggingface_hub", "llguidance", "mistral_common",
     "pi_heif", "PIL", "psutil", "pydantic_settings", "pypdfium2", "referencing", "safehttpx", "torch", "torchvision",
-    "transformers", "cssselect2", "docx", "openpyxl", "tinyhtml5",
+    "transformers", "cssselect2", "docx", "openpyxl", "tinyhtml5", "babel",
 )  # fmt: skip
 
 
