@@ -99,7 +99,7 @@ def _parts(nodes: list[Schema], kind: type, step: str | int | None = None) -> It
             yield node  # it may dictate a string at any depth
         if kind is str:
             listed = named_in(node, "properties")
-            yield listed[step] if step in listed else node.get("additionalProperties")
+            yield listed[str(step)] if step in listed else node.get("additionalProperties")
             yield from named_in(node, "patternProperties").values()
         elif isinstance(step, int) and step < len(first := _first_items(node)):
             yield first[step]
