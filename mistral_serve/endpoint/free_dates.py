@@ -26,7 +26,9 @@ class FreeDates(NamedTuple):
 def free_dates(schema: Schema | None) -> FreeDates | None:
     if schema is None or not (dates := find_dates(free := standardized(schema))):
         return None
-    for node in dates.nodes:
+    if not (nodes := [node for node in dates.nodes if node["format"] == "date"]):  # jsonschema checks no times
+        return None
+    for node in nodes:
         for key in STRING_RULES:
             node.pop(key, None)
         node["maxLength"] = LONGEST

@@ -9,7 +9,7 @@ import pytest
 from babel.dates import format_date
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from mistral_serve.batch import Job, run_on
 from mistral_serve.chat.confidence import Choice, field_confidence
@@ -25,6 +25,9 @@ from tests.chat.support import accepts, assistant, calls_in, read, reader_of, re
 DATE, TEXT = {"type": "string", "format": "date"}, {"type": "string"}
 DATES = {"type": "array", "items": DATE}
 INVOICE = an_object(invoice=TEXT | {"maxLength": 10}, date=DATE)
+DAY, TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)"
+RFC_3339 = {"date": DAY, "time": TIME, "date-time": f"{DAY}T{TIME}"}
+TYPES = {"date": datetime.date, "time": datetime.time, "date-time": datetime.datetime}
 
 
 def copying(date):
@@ -118,18 +121,48 @@ def test_dates_are_taken_as_each_country_prints_them(given_for, locale):
     assert given_for(DATES, written) == [str(day)] * 2
 
 
-[PRINTED] = with_printed_dates(DATE)["$defs"].values()
+@pytest.mark.parametrize(
+    ("kind", "written", "given"),
+    [
+        ("time", ["2:30 PM", "14:30", "02:30:00 p.m.", "14:30:00Z"], ["14:30:00Z"] * 4),
+        ("time", ["12:05 am", "12pm", "9:05:07.25-05:00"], ["00:05:00Z", "12:00:00Z", "09:05:07.25-05:00"]),
+        (
+            "date-time",
+            ["16/02/2027 14:30", "Feb 16, 2027 at 2:30 PM", "2027-02-16 14:30"],
+            ["2027-02-16T14:30:00Z"] * 3,
+        ),
+        ("date-time", ["2027-02-16T14:30:00+01:00", "16.02.27"], ["2027-02-16T14:30:00+01:00", "2027-02-16T00:00:00Z"]),
+        ("date-time", ["04/03/27 (4000-01-01) 9:05", "25/03/27"], ["2027-03-04T09:05:00Z", "2027-03-25T00:00:00Z"]),
+        *(("time", [text], None) for text in ["13:00 PM", "24:00", "14", "14:30 CET"]),
+        *(("date-time", [text], None) for text in ["2027-02-16", "04/03/2027 9:05", "30/02/2027 9:05"]),
+    ],
+)
+def test_a_time_is_converted_too_alone_or_after_a_date(given_for, kind, written, given):
+    assert given_for({"type": "array", "items": TEXT | {"format": kind}}, written) == given
 
 
-@settings(max_examples=40)
-@given(st.from_regex(PRINTED["pattern"].replace(r"\d", "[0-9]"), fullmatch=True))
-def test_whatever_the_grammar_takes_becomes_a_date_or_is_known_to_be_ambiguous(written):
-    reader = DateReader(Place(is_date=True), UNKNOWN)
-    text = json.loads(reader.push(f'"{written}"'))
+def test_a_model_that_copies_a_date_with_its_time_gets_both_right(demo_llm):
+    schema = an_object(invoice=TEXT | {"maxLength": 10}, date=TEXT | {"format": "date-time"})
+    reply = demo_llm.chat([user(copying("16/02/2027 2:30 PM"))], json_schema=schema, temperature=0)
+    assert json.loads(reply.text)["date"] == "2027-02-16T14:30:00Z"
+
+
+def strings_taken_as(kind):
+    [printed] = with_printed_dates(TEXT | {"format": kind})["$defs"].values()
+    return st.tuples(st.just(kind), st.from_regex(printed["pattern"].replace(r"\d", "[0-9]"), fullmatch=True))
+
+
+@settings(max_examples=60)
+@given(st.one_of(map(strings_taken_as, ["date", "time", "date-time"])))
+def test_whatever_the_grammar_takes_fits_its_format_or_is_known_to_be_ambiguous(case):
+    kind, written = case
+    reader = DateReader(Place(kind), UNKNOWN)
+    text = reader.push(f'"{written}"')
     if reader.doubts:
-        assert re.search(r"(\)|\D19|\D20)$", written)
+        assert re.search(r"\)|\D(19|20)\b|\D(19|20)[Tt]", written)
     else:
-        assert str(datetime.date.fromisoformat(text)) == text
+        assert re.fullmatch(f'"{RFC_3339[kind]}"', text)
+        TypeAdapter(TYPES[kind]).validate_json(text)
 
 
 class Stay(BaseModel):
@@ -156,6 +189,7 @@ def test_only_dates_are_converted_wherever_they_lie(given_for):
         (DATE | {"nullable": True, "maxLength": 10}, "2027-11-05"),
         ({"oneOf": [DATE, {"type": "null"}]}, "2027-11-05"),
         ({"anyOf": [DATE, TEXT]}, "5 Nov 2027"),
+        (TEXT | {"format": "date-time", "maxLength": 20}, None),
         ({"anyOf": [DATE, {"const": "5 Nov 2027"}]}, "5 Nov 2027"),
         (DATE | {"pattern": "^5"}, None),
         ({"allOf": [DATE, {"pattern": "^5"}]}, None),

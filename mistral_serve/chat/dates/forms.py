@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import cache
 
+from mistral_serve.chat.dates.clock import AFTER_DATE, CLOCK
 from mistral_serve.chat.dates.places import STRING_RULES, find_dates
-from mistral_serve.chat.grammar.keywords import LEAP_YEAR
+from mistral_serve.chat.grammar.keywords import CALENDAR, LEAP_YEAR
 from mistral_serve.chat.grammar.walk import Schema, list_in, named_in
 from mistral_serve.documents.notation import month_names, months_named
 
 Spelling = Callable[[Iterable[int]], str]  # from some days or months, a pattern for any of them
 
-_DEFINITION = "mistral-serve-date"
+_DEFINITION = "mistral-serve-{}"  # of each format
 _NO_STRINGS = ["null", "boolean", "number", "array", "object"]
 _LONG_MONTHS, _SHORT_MONTHS = (1, 3, 5, 7, 8, 10, 12), (4, 6, 9, 11)
 # Each kind of year: any, and a leap year.
@@ -29,23 +30,31 @@ _NTH = "(st|nd|rd|th|er|º|°)?"
 def with_printed_dates(schema: Schema) -> Schema:
     """`schema` has been narrowed."""
     widened = deepcopy(schema)
-    if _DEFINITION in named_in(schema, "$defs") or not (dates := find_dates(widened)):
+    definitions = named_in(widened, "$defs")
+    if definitions.keys() & map(_DEFINITION.format, CALENDAR) or not (dates := find_dates(widened)):
         return schema
     for node in dates.nodes:
+        name = _DEFINITION.format(node["format"])  # a pattern is slow to compile, so a schema has each once
+        definitions[name] = {"type": "string", "pattern": f"^({_pattern(node['format'])})$"}
         others = [kind for kind in list_in(node, "type") or [node.get("type")] if kind != "string"]
         others = _NO_STRINGS if others == [None] else others
         for key in ("type", *STRING_RULES):
             node.pop(key, None)
-        date = {"$ref": f"#/$defs/{_DEFINITION}"}  # the pattern is slow to compile, so a schema has it once
+        date = {"$ref": f"#/$defs/{name}"}
         node |= {"anyOf": [date, {"type": others}]} if others else date
-    widened["$defs"] = named_in(widened, "$defs") | {_DEFINITION: {"type": "string", "pattern": _date_pattern()}}
+    widened["$defs"] = definitions
     return widened
 
 
 @cache
-def _date_pattern() -> str:
+def _pattern(kind: str) -> str:
+    if kind == "time":
+        return CLOCK
     iso = _calendar("{y}-{m}-{d}", _FULL, days=_padded, months=_padded)
-    return rf"^({iso}|{_certain()}|({_doubtful()}) \({iso}\)|{_unfinished()})$"
+    printed = rf"({_certain()}|({_doubtful()}) \({iso}\)|{_unfinished()})"
+    if kind == "date":
+        return f"{iso}|{printed}"
+    return f"{iso}{AFTER_DATE}{CLOCK}|{printed}({AFTER_DATE}{CLOCK})?"
 
 
 def _certain() -> str:

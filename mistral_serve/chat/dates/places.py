@@ -1,4 +1,4 @@
-"""Where a JSON Schema wants a date, as a map that a reply can be followed through.
+"""Where a JSON Schema wants a date, a time or both, as a map that a reply can be followed through.
 
 A reader cannot know which branch of a union the reply will prove to be in. So a place stands for every node that may
 apply there, and it is a date's only if none of them takes any other string or has a rule that a date could break.
@@ -19,7 +19,7 @@ _LINKS = ("$ref", *_BRANCHES)
 
 @dataclass(eq=False)
 class Place:
-    is_date: bool = False
+    format: str | None = None  # of the string, if a printed value is converted here
     listed: "dict[str | int, Place]" = field(default_factory=dict)  # by key, or by index in a tuple
     others: "dict[type, Place]" = field(default_factory=dict)  # under `str` for any other key, and `int` for an index
 
@@ -52,11 +52,11 @@ def find_dates(schema: Schema) -> Dates | None:
         return None
     dates = {id(node): node for _, nodes in places for node in nodes if _is_date(node)}
     for _, nodes in places:
-        if any(map(_is_other_string, nodes)):
+        if any(map(_is_other_string, nodes)) or len({node["format"] for node in nodes if _is_date(node)}) > 1:
             for node in nodes:
                 dates.pop(id(node), None)
     for place, nodes in places:
-        place.is_date = any(id(node) in dates for node in nodes)
+        place.format = next((node["format"] for node in nodes if id(node) in dates), None)
     return Dates(places[0][0], list(dates.values())) if dates else None
 
 
@@ -113,10 +113,14 @@ def _can_follow(node: Schema, root: Schema) -> bool:
 
 
 def _is_date(node: Schema) -> bool:
-    """Whether every date fits it, and no other string."""
-    fits = number_in(node, "minLength") <= 10 and ("maxLength" not in node or number_in(node, "maxLength") >= 10)
-    is_plain = node.get("pattern") in (None, CALENDAR["date"]) and not node.keys() & {"const", "enum", *_LINKS}
-    return node.get("format") == "date" and _takes_strings(node) and fits and is_plain
+    """Whether every value of its format fits it, and no other string."""
+    if (kind := str(node.get("format"))) not in CALENDAR:
+        return False
+    # A time can have any length, so a converted one could break any limit.
+    bounds = number_in(node, "minLength"), number_in(node, "maxLength") if "maxLength" in node else 10
+    fits = bounds[0] <= 10 <= bounds[1] if kind == "date" else not node.keys() & {"minLength", "maxLength"}
+    is_plain = node.get("pattern") in (None, CALENDAR[kind]) and not node.keys() & {"const", "enum", *_LINKS}
+    return _takes_strings(node) and fits and is_plain
 
 
 def _is_other_string(node: Schema) -> bool:

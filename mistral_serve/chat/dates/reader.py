@@ -4,7 +4,9 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
+from mistral_serve.chat.dates.clock import date_and_clock, iso_time
 from mistral_serve.chat.dates.meanings import Doubts, meanings, order_in, unsettled
 from mistral_serve.chat.dates.places import DatePlaces, Place
 from mistral_serve.documents.notation import UNKNOWN, Notation
@@ -30,7 +32,7 @@ class DateReader:
         self._key: list[str] = []
         self._date: str | None = None  # the string so far, while it may be a printed date
         self._text: list[str] = []  # that has not been passed on
-        self._waiting: list[int] = []  # the places in `_text` of the ambiguous dates
+        self._waiting: dict[int, str | None] = {}  # the places in `_text` of the ambiguous dates, and their formats
 
     def push(self, text: str, last: bool = False) -> str:
         for character in text:
@@ -51,7 +53,7 @@ class DateReader:
         self._text.append(character)
         if character == '"':
             self._in_string = True
-            self._date = "" if self._place.is_date and not self._wants_key else None
+            self._date = "" if self._place.format and not self._wants_key else None
         elif character in "{[":
             self._enter(self._place, None if character == "{" else 0)
         elif character in ",]}" and self._open:
@@ -77,7 +79,7 @@ class DateReader:
             self._read_date(self._date)
         else:
             self._date += character
-            if _ISO_START.match(self._date) or len(self._date) > _LONGEST:
+            if (self._place.format == "date" and _ISO_START.match(self._date)) or len(self._date) > _LONGEST:
                 self._text.append(self._date)
                 self._date = None
 
@@ -89,31 +91,34 @@ class DateReader:
             self._key, self._wants_key = [], False
 
     def _read_date(self, written: str) -> None:
-        printed, _ = _parts(written)
+        kind = self._place.format
+        printed = _parts(written, kind).printed
         self._order |= order_in([printed])
         if self._waiting and self._order:  # now, so that no later date counts, however the text is cut into pieces
             self._settle()
         if not self._order and len(meanings(printed, UNKNOWN)) > 1:
-            self._waiting.append(len(self._text))
+            self._waiting[len(self._text)] = kind
             self._text += [written, '"']
         else:
-            self._text += [self._converted(written), '"']
+            self._text += [self._converted(written, kind), '"']
         self._date = None
 
     def _settle(self) -> None:
-        for index in self._waiting:
-            self._text[index] = self._converted(self._text[index])
-        self._waiting = []
+        for index, kind in self._waiting.items():
+            self._text[index] = self._converted(self._text[index], kind)
+        self._waiting = {}
 
-    def _converted(self, written: str) -> str:
-        printed, chosen = _parts(written)
+    def _converted(self, written: str, kind: str | None) -> str:
+        if kind == "time":
+            return iso_time(_unescaped(written)) or written
+        printed, chosen, time = _parts(written, kind)
         days = meanings(printed, self._order)
         if len(days) == 1:
-            if chosen:
+            if chosen and not time:
                 self.shortened[f'"{written}"'] = f'"{printed}'
-            return days.pop()
+            return days.pop() + time
         if chosen and (chosen in days or not days):
-            return chosen
+            return chosen + time
         if days:
             self.doubts[printed] = days
         return written
@@ -156,11 +161,19 @@ def _read(reader: DateReader | None, text: str, last: bool, field: str) -> str:
     return text
 
 
-def _parts(written: str) -> tuple[str, str]:
-    """The date as it is printed, and as the model then gave it in ISO's form, if it did."""
-    text = _unescaped(written)
+class _Parts(NamedTuple):
+    printed: str
+    chosen: str  # the date as the model then gave it in ISO's form, if it did
+    time: str  # in ISO's form, from its T on, if the format has one
+
+
+def _parts(written: str, kind: str | None) -> _Parts:
+    text, time = _unescaped(written), ""
+    if kind == "date-time":
+        text, clock = date_and_clock(text)
+        time = f"T{iso_time(clock)}"
     both = re.fullmatch(r"(.+) \((\d{4}-\d\d-\d\d)\)", text)
-    return (both[1], both[2]) if both else (text, "")
+    return _Parts(both[1], both[2], time) if both else _Parts(text, "", time)
 
 
 def _unescaped(written: str) -> str:

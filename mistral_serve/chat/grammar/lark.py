@@ -63,7 +63,7 @@ def date_places(rules: ReplyRules) -> DatePlaces | None:
     """Where the grammar of these rules takes a printed date, if anywhere."""
 
     def root_of(schema: SchemaText | None) -> Place | None:
-        dates = find_dates(_enforced(schema)) if rules.printed_dates and schema and schema.date_count else None
+        dates = find_dates(_enforced(schema)) if rules.printed_dates and schema and schema.date_patterns else None
         return dates.root if dates else None
 
     answer, tools = root_of(rules.answer), {name: root for name, schema in rules.tools if (root := root_of(schema))}
@@ -71,7 +71,7 @@ def date_places(rules: ReplyRules) -> DatePlaces | None:
 
 
 def _value_rules(schema: SchemaText, name: str, printed_dates: bool) -> dict[str, str]:
-    enforced = with_printed_dates(_enforced(schema)) if printed_dates and schema.date_count else _enforced(schema)
+    enforced = with_printed_dates(_enforced(schema)) if printed_dates and schema.date_patterns else _enforced(schema)
     return {name: json_rule(enforced, proved=True)} if schema.strict else any_order_rules(enforced, name)
 
 

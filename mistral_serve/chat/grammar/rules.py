@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mistral_serve.chat.grammar.keywords import CALENDAR
 from mistral_serve.chat.grammar.trial import complexity
 from mistral_serve.chat.tools.choice import callable_tools, must_call
 from mistral_serve.errors import FieldPath, InvalidRequest
@@ -10,7 +11,7 @@ from mistral_serve.schemas import ChatRequest, Tool
 from mistral_serve.schemas.json_text import write_json
 
 MAX_SCHEMA_CHARACTERS = 500_000  # of all of a request's schemas together
-MAX_DATE_PATTERNS = 20  # llguidance has room for few more. A schema has one, and a tool that is not strict one a date
+MAX_DATE_PATTERNS = 20  # llguidance has room for few more
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,10 @@ class SchemaText:
     salt: str = ""  # schemas are cached by value, and a quick compile must not tell that another tenant sent one
 
     @property
-    def date_count(self) -> int:
-        return self.text.count('"format": "date"')
+    def date_patterns(self) -> int:
+        """A strict schema has one for each format of dates and times that it uses, and any other one for each use."""
+        uses = [self.text.count(f'"format": "{kind}"') for kind in CALENDAR]
+        return sum(map(bool, uses)) if self.strict else sum(uses)
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def reply_rules(request: ChatRequest, max_json_depth: int) -> ReplyRules:
         several_calls=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
         may_think=request.think,
     )
-    patterns = sum(min(schema.date_count, 1) if schema.strict else schema.date_count for schema in rules.schemas)
+    patterns = sum(schema.date_patterns for schema in rules.schemas)
     return replace(rules, printed_dates=0 < patterns <= MAX_DATE_PATTERNS)
 
 
