@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.resources import files
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from benchmarks.server import conversations, http_speed
@@ -17,6 +17,13 @@ from testbed.server import serving
 
 FIRST_WORD = 1256  # after the control tokens and the bytes
 APART = 101  # tokens, between the places at which two answers start in the text
+
+
+class Step(NamedTuple):
+    start: float
+    gap: float  # the idle seconds before it
+    answers: int
+    tokens: int  # that they have so far
 
 
 class SleepingDevice:
@@ -34,8 +41,11 @@ class SleepingDevice:
         words = {token_id: word for word, token_id in enumerate(dict.fromkeys(text), FIRST_WORD)}
         self._text, self._logits = [words[token_id] for token_id in text], torch.eye(FIRST_WORD + len(words))
         self._decode_inputs, self._seconds, self._done_at = decode_inputs, seconds, 0.0
+        self.reset()
+
+    def reset(self) -> None:
         self._starts: dict[int, int] = {}
-        self.gaps: list[tuple[int, float]] = []  # answers, and the idle seconds before their step
+        self.steps: list[Step] = []
 
     def fits(self, rows: int, context: int) -> bool:
         return True
@@ -43,7 +53,7 @@ class SleepingDevice:
     def run(self, spans: list[Any], token_ids: Any = None) -> Any:
         self._decode_inputs(spans, sum(span.outputs for span in spans))
         start = max(time.perf_counter(), self._done_at)
-        self.gaps.append((len(spans), start - self._done_at))
+        self.steps.append(Step(start, start - self._done_at, len(spans), sum(span.start for span in spans)))
         self._done_at = start + self._seconds
         places: list[int] = []
         for span in spans:
@@ -56,11 +66,14 @@ class SleepingDevice:
         return lambda: time.sleep(max(done_at - time.perf_counter(), 0))
 
 
+def never(*_: object) -> bool:
+    return False
+
+
 def main() -> None:
     # Here, so that the client's process, which imports this module, stays light.
     from benchmarks.common import hardware_name, print_table
     from mistral_serve.engine import start
-    from mistral_serve.engine.guessing import Guessing
     from mistral_serve.entrypoints.http.memory import settle_in
     from mistral_serve.model.runner import Runner
     from mistral_serve.runtime import hardware
@@ -81,28 +94,31 @@ def main() -> None:
         engine: Any = llm._engine.engine
         device = SleepingDevice(llm._admission._codec.vocabulary.encode(prose), args.step / 1000)
         engine.runner.graphs = [device]
+        engine.scheduler.guessing = start.guessing_for(settings, "cuda", extra_rows_are_cheap=True)
         settle_in()  # as `serve` does
 
-        def gaps(streams: int, guessing: Guessing, queues_work: bool = True) -> list[float]:
-            device.gaps, engine.scheduler.guessing = [], guessing
+        def measure(streams: int, runs_ahead: bool, queues_work: bool = True) -> tuple[list[float], float]:
+            """The gaps in milliseconds, and the tokens a second while all streams run."""
+            device.reset()
             with (
                 mock.patch.object(hardware, "mark", device.mark),
                 mock.patch.object(Runner, "queues_work", queues_work),
+                mock.patch.object(Runner, "can_run_ahead", Runner.can_run_ahead if runs_ahead else never),
             ):
                 client.submit(http_speed, url, settings.model, conversations(streams, 0), args.tokens).result()
-            # The first comes after the prompts, which the miniature really computes.
-            return [1000 * seconds for answers, seconds in device.gaps if answers == streams][1:]
+            steps = [step for step in device.steps if step.answers == streams]
+            gaps = [1000 * step.gap for step in steps[1:]]  # the first follows the prompts, which are really computed
+            return gaps, (steps[-1].tokens - steps[0].tokens) / (steps[-1].start - steps[0].start)
 
         rows = []
         for streams in args.streams:
-            in_turn = gaps(streams, Guessing(), queues_work=False)
-            ours = gaps(streams, start.guessing_for(settings, "cuda", extra_rows_are_cheap=True))
-            waits = [gap for gap in ours if gap]
-            each = f"{mean(waits):.2f}" if waits else ""
-            rows.append([streams, f"{mean(in_turn):.2f}", f"{mean(ours):.2f}", f"{len(waits) / len(ours):.0%}", each])
+            runs = measure(streams, False, queues_work=False), measure(streams, False), measure(streams, True)
+            cells = [f"{mean(gaps):.2f} / {speed / runs[0][1]:.2f}" for gaps, speed in runs]
+            rows.append([streams, *cells, f"{mean(map(bool, runs[-1][0])):.0%}"])
 
-    print(f"The mean gap in milliseconds between steps of {args.step:g}, through HTTP, on {hardware_name()}\n")
-    print_table(["Streams", "With all chores between steps", "Ours", "Steps that wait", "Their gap"], rows)
+    print(f"Steps of {args.step:g} ms, through HTTP, on {hardware_name()}: the mean gap in ms / the relative speed\n")
+    ways = ["All chores between steps", "Text sent after the launch", "Ours, also launching ahead"]
+    print_table(["Streams", *ways, "Our steps that wait"], rows)
 
 
 if __name__ == "__main__":

@@ -41,10 +41,13 @@ class Guessing:
     def is_worth_waiting(self, answers: list[Sequence], guesses: dict[Sequence, list[int]]) -> bool:
         """A step can guess only once the last one's tokens are read, and the device idles meanwhile.
 
-        That costs each answer about a fifteenth of a token. A grammar may dictate at any step, and saves a whole pass.
+        That costs each answer about a fifteenth of a token. A longer guess comes from a longer match, and is surer too.
+        A grammar may dictate at any step, unless the reply is in free text, as it is before a call.
         """
-        may_dictate = len(answers) < self.dictated_rows and any(sequence.constraint for sequence in answers)
-        return may_dictate or 2 * sum(map(len, guesses.values())) >= len(answers)
+        if 2 * sum(len(token_ids) ** 2 for token_ids in guesses.values()) >= len(answers):
+            return True
+        matchers = (sequence.constraint.matcher for sequence in answers if sequence.constraint)
+        return len(answers) < self.dictated_rows and not all(matcher.is_accepting() for matcher in matchers)
 
     def _copied(self, sequence: Sequence, room: int) -> list[int]:
         token_ids = look_up(sequence, self.shortest_match)[:room]

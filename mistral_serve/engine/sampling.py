@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mistral_serve.engine.boundaries import Merges
 from mistral_serve.engine.constraints import Masks, next_masks
 from mistral_serve.engine.history import History
 from mistral_serve.engine.logprobs import Report
@@ -47,7 +48,7 @@ class Sample:
         _add_biases(scores, samplings)
         among_allowed = logits
         if any(draw.sequence.constraint for draw in draws):
-            constrain = _constrainer(_masks(draws, scores.shape[1]), scores.device)
+            constrain = _constrainer(*_masks(draws, scores.shape[1]), scores.device)
             constrain(scores)
             if any(sampling.reports_allowed for sampling in samplings):
                 among_allowed = constrain(logits.to(torch.float32, copy=True))
@@ -111,39 +112,43 @@ def _add_biases(scores: Tensor, samplings: list[Sampling]) -> None:
             scores[row].index_add_(0, *uploaded[id(bias)])
 
 
-def _masks(draws: list[Draw], size: int) -> Masks:
-    """A mask for each row, empty if it has no grammar. Copies of the grammars walk through their guesses together.
+def _masks(draws: list[Draw], size: int) -> tuple[list[int], Masks]:
+    """The rows that have a grammar, and their masks. Copies of the grammars walk through their guesses together.
 
     llguidance's `rollback` would not do: it keeps the last mask, and may give it again for another text.
     """
     places = {row: draw.sequence.constraint for row, draw in enumerate(draws) if draw.sequence.constraint}
-    masks, depth = Masks(np.zeros((len(draws), size), np.bool_), [{} for _ in draws]), 0
-    while level := [row for row in places if len(draws[row].guessed) == depth]:
+    forbidden: dict[int, np.ndarray] = {}
+    merges: dict[int, Merges] = {}
+    for depth in range(1 + max(len(draws[row].guessed) for row in places)):
+        level = [row for row in places if len(draws[row].guessed) == depth]
         for row in level if depth else []:
             places[row] = places[row - 1].copy() if depth == 1 else places[row - 1]
             places[row].advance(draws[row].guessed[-1])
-        for row, forbidden, merges in zip(level, *next_masks([places[row] for row in level], size), strict=True):
-            masks.forbidden[row], masks.merges[row] = forbidden, merges
-        depth += 1
-    return masks
+        masks = next_masks([places[row] for row in level], size)
+        forbidden.update(zip(level, masks.forbidden, strict=True))
+        merges.update(zip(level, masks.merges, strict=True))
+    return list(places), Masks(np.stack([forbidden[row] for row in places]), [merges[row] for row in places])
 
 
-def _constrainer(masks: Masks, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """A function that applies the masks, in place."""
+def _constrainer(rows: list[int], masks: Masks, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that applies the masks to those rows, in place."""
     groups = [
         row * masks.forbidden.shape[1] + np.array([heir, *others])
-        for row, merges in enumerate(masks.merges)
+        for row, merges in zip(rows, masks.merges, strict=True)
         for heir, others in merges.items()
     ]
     width = max(map(len, groups), default=0)
     members = upload([np.pad(group, (0, width - len(group)), constant_values=-1) for group in groups], device)
-    forbidden = upload_flags(masks.forbidden, device)
+    index, forbidden = upload(rows, device), upload_flags(masks.forbidden, device)
 
     def constrain(scores: Tensor) -> Tensor:
         if groups:  # A running sum, whose rounding the padding cannot change.
             merged = scores.view(-1)[members].masked_fill_(members < 0, -torch.inf).logcumsumexp(dim=1)
             scores.view(-1).index_copy_(0, members[:, 0], merged[:, -1])
-        return scores.masked_fill_(forbidden, -torch.inf)
+        if len(rows) == len(scores):  # as in a job, which is spared two copies
+            return scores.masked_fill_(forbidden, -torch.inf)
+        return scores.index_copy_(0, index, scores.index_select(0, index).masked_fill_(forbidden, -torch.inf))
 
     return constrain
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from mistral_serve.engine.sequence import Sequence, Token
 from mistral_serve.schemas.paging import BLOCK_SIZE, blocks_for
 
 PICTURES_AHEAD = 3  # that hold pixels or embeddings at once, at up to 30 MB each
+
+CanLaunch = Callable[[int, int], bool]  # whether so many rows, in so long a context, need not wait for the host
 
 
 class Chunk(NamedTuple):
@@ -57,22 +60,24 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._picture_line: list[Sequence] = []  # running sequences that wait for the vision tower
-        self._ahead: list[Sequence] = []  # those of the last plan, if it repeats
+        self._launched: list[Sequence] = []  # those of the last plan, if it repeats
 
-    def plan(self, may_run_ahead: bool = False) -> Plan:
+    def plan(self, can_launch: CanLaunch = lambda rows, context: False) -> Plan:
         """One token for each answer under way, up to `tokens_per_step` tokens of prompts, and a few pictures."""
         self._grow_or_preempt()
         if self.waiting:
             self._admit()
         answers = [sequence for sequence in self.running if sequence.decoding]
         guesses = self.guessing.guesses(answers)
-        launched = [sequence for sequence in self._ahead if sequence.decoding]
-        repeats = may_run_ahead and self._may_repeat(launched or answers, guesses)
         # Single rows first, and the longest of them first, which lets rows of like length attend together.
         answers.sort(key=attrgetter("computed"), reverse=True)
-        self._ahead = answers if repeats else []
-        if launched or repeats:  # whatever else is wanted waits for a pass that is not under way yet
-            return Plan([Chunk(sequence, sequence.computed, 1, []) for sequence in launched or answers], [], repeats)
+        # A pass that is under way is this step. Whatever else is wanted waits for the next.
+        launched = [sequence for sequence in self._launched if sequence.decoding]
+        rows = launched or answers
+        repeats = self._is_steady(rows, guesses, can_launch) and all(self._reserve(sequence, 1) for sequence in rows)
+        self._launched = rows if repeats else []
+        if launched or repeats:
+            return Plan([Chunk(sequence, sequence.computed, 1, []) for sequence in rows], [], repeats)
 
         guesses = {s: ids for s, ids in guesses.items() if self._reserve(s, len(ids))}
         answers.sort(key=guesses.__contains__)
@@ -105,11 +110,11 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed, sequence.encoded = [], 0, {}
 
-    def _may_repeat(self, answers: list[Sequence], guesses: dict[Sequence, list[int]]) -> bool:
-        """Whether the step after this one would lose nothing by being settled now. It then has its blocks."""
-        if not answers or len(answers) < len(self.running) or self.guessing.is_worth_waiting(answers, guesses):
+    def _is_steady(self, rows: list[Sequence], guesses: dict[Sequence, list[int]], can_launch: CanLaunch) -> bool:
+        """Whether the step after this one can be settled now, and would lose nothing by it. The longest comes first."""
+        if not rows or len(rows) < len(self.running) or not can_launch(len(rows), len(rows[0].token_ids) + 1):
             return False
-        return all(s.generated + 1 < s.max_tokens and self._reserve(s, 1) for s in answers)
+        return all(s.generated + 1 < s.max_tokens for s in rows) and not self.guessing.is_worth_waiting(rows, guesses)
 
     def _next_pictures(self) -> list[Sequence]:
         """A sequence has one picture at a time, and queues again for its next, so an album holds up nobody."""

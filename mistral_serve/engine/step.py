@@ -40,7 +40,7 @@ class Engine:
     def step(self) -> bool:
         """False if nothing could be done, until a request arrives or a picture has been decoded."""
         self._drop_cancelled()
-        plan = self.scheduler.plan(may_run_ahead=self.runner.queues_work)
+        plan = self.scheduler.plan(self.runner.can_run_ahead)
         outcome = self._run(plan)
         self._update(plan, outcome)
         return bool(outcome.picture or outcome.results)

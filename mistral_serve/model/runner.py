@@ -49,6 +49,9 @@ class Runner:
         parts = [self._pass(list(alike)) for _, alike in groupby(spans, attrgetter("is_decoding"))]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def can_run_ahead(self, rows: int, context: int) -> bool:
+        return any(graph.fits(rows, context) for graph in self.graphs)
+
     def run_ahead(self, spans: list[Span], token_ids: Tensor) -> None:
         """Launch the pass that follows some single rows, for the next `forward`. Only the device has its tokens."""
         following = [Span([0], span.end, span.table, outputs=1) for span in spans]

@@ -51,13 +51,25 @@ def test_the_device_has_its_next_pass_whenever_tokens_are_read_and_runs_none_twi
     assert events == ["read", "pass", *["pass", "read"] * 4, "read"]
 
 
-def test_a_newcomer_waits_for_one_pass(both):
+@pytest.mark.parametrize(("context", "tokens"), [(2, [0, 1]), (70, [1, 2])], ids=["one pass", "none past the graphs"])
+def test_a_newcomer_waits_only_for_a_pass_that_is_under_way(both, context, tokens):
     engine, _, _ = afresh(both)
-    submit(engine, [1, 2000], 30, temperature=1)
+    submit(engine, random_ids(context), 30, temperature=1)
     for _ in range(4):
         step(engine)
     newcomer, _ = submit(engine, [1, 3000], 5)
-    assert [step(engine) and newcomer.generated for _ in range(2)] == [0, 1]
+    assert [step(engine) and newcomer.generated for _ in range(2)] == tokens
+
+
+def test_an_answer_that_may_call_a_tool_runs_ahead_while_it_writes_text(both, default_llm):
+    engine, _, _ = afresh(both)
+    tools = [{"type": "function", "function": {"name": "f", "strict": True}}]
+    request = ChatRequest.parse({"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "max_tokens": 9})
+    [(sequence, _)] = wait_for(default_llm._admission.admit(request.model_copy(update={"temperature": 0}), 1))
+    engine.scheduler.waiting.append(sequence)
+    step(engine)
+    assert sequence.constraint
+    assert engine.scheduler.plan(engine.runner.can_run_ahead).repeats
 
 
 @pytest.mark.parametrize("streams", [1, 3])

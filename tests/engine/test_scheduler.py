@@ -35,7 +35,7 @@ def dependencies(sequence, token_ids, position):
 
 def step(scheduler, cache, may_run_ahead=False):
     """In the place of the model: fill the chunks' slots, check all that they attend to, and encode one picture."""
-    plan, rows = scheduler.plan(may_run_ahead), []
+    plan, rows = scheduler.plan(lambda rows, context: may_run_ahead), []
     for chunk in plan.chunks:
         sequence = chunk.sequence
         token_ids = sequence.token_ids[: chunk.start] + chunk.token_ids
@@ -290,6 +290,21 @@ def test_every_stream_guesses_while_rows_are_cheap():
         return [[len(chunk.guesses) for chunk in step(scheduler, cache).chunks] for _ in range(3)][-1]
 
     assert [sum(map(bool, guesses(streams))) for streams in (1, 3, 8)] == [1, 3, 4]
+
+
+@pytest.mark.parametrize("others", [0, 12, 26])
+def test_an_answer_that_copies_keeps_its_guesses_beside_answers_that_could_run_ahead(others):
+    def passes(may_run_ahead):
+        scheduler = scheduler_of(999, max_batch_size=32, tokens_per_step=999, guessing=Guessing(32, 32, 2))
+        copier = sequence_of(range(100), 90)
+        scheduler.waiting += [copier, *(sequence_of([1000 * (1 + other)], 200) for other in range(others))]
+        for passes in count(1):
+            for chunk in scheduler.plan(lambda rows, context: may_run_ahead).chunks:
+                following = [token_id + 1 if token_id != 99 else 0 for token_id in chunk.token_ids[-chunk.draws :]]
+                if scheduler.update(chunk, list(map(Token, following))):
+                    return passes
+
+    assert passes(True) <= passes(False) + 5 < 30
 
 
 def test_callers_with_one_answer_each_are_never_displaced():
