@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mistral_serve.chat import Codec, ReplyReader, ReplyRules
-from mistral_serve.chat.dates.meanings import order_in
+from mistral_serve.chat.dates.meanings import orders_in
 from mistral_serve.chat.dates.places import DatePlaces
 from mistral_serve.chat.dates.reader import ReplyDates
 from mistral_serve.chat.framing import begun_reply
@@ -151,10 +151,10 @@ def _date_readers(
     request: ChatRequest, documents: Documents, places: DatePlaces, count: int
 ) -> list[ReplyDates | None]:
     """One for each choice, or None for each if the reply has been begun in a way that only ISO dates can follow."""
-    texts = [part.text for message in request.messages for part in message.content]
-    texts += [page.text for document in documents.values() for page in document.pages.values()]
-    order = order_in(texts)
-    readers = [ReplyDates(places, order, begun_reply(request)) for _ in range(count)]
+    texts = ["\n".join(part.text for part in message.content) for message in request.messages]
+    texts += ["\n".join(page.text for page in document.pages.values()) for document in documents.values()]
+    orders = orders_in(texts)
+    readers = [ReplyDates(places, orders, begun_reply(request)) for _ in range(count)]
     return [reader if reader.can_continue else None for reader in readers]
 
 

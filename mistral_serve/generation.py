@@ -16,7 +16,6 @@ from mistral_serve.chat.confidence import Choice, field_confidence
 from mistral_serve.engine import sequence as engine
 from mistral_serve.errors import EngineError
 from mistral_serve.schemas import Delta, FinishReason, Logprob, Reply, ToolCall
-from mistral_serve.schemas.reply import Confidence
 from mistral_serve.schemas.tokens import Vocabulary
 
 
@@ -153,7 +152,7 @@ class Generation:
             stop_string=self._reader.stop_string,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
-            confidence=self._confidence() if reason == "stop" and self._choices else None,
+            confidence=field_confidence(self._choices) if reason == "stop" and self._choices else None,
             echo=self._echo() if self._sequence.sampling.echo and not self._deltas else (),
         )
         self._token_times.append(time.monotonic())
@@ -164,9 +163,6 @@ class Generation:
         self._on_end()
         self._ended.set_result(error)
         self._wake()
-
-    def _confidence(self) -> Confidence:
-        return field_confidence(self._choices, self._reader.shortened)
 
     def _echo(self) -> "_Echo":
         return _Echo(self._sequence.prompt.token_ids, self._sequence.shared.scores, self._vocabulary)

@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -33,18 +33,17 @@ class Choice(NamedTuple):
     likeliest: Sequence[tuple[bytes, float]]  # with or without the token that was taken
 
 
-def field_confidence(choices: Sequence[Choice], shortened: Mapping[str, str] | None = None) -> dict[FieldPath, float]:
+def field_confidence(choices: Sequence[Choice]) -> dict[FieldPath, float]:
     """A probability for each value, by its path. There are none if the reply is not whole JSON.
 
     A list or an object has the least of its values' scores and of its own shape's: its length, or which keys it has.
-    A string in `shortened` is scored only by the start that is given there.
     """
     text = b"".join(choice.token for choice in choices)
     try:
         parse_json(text, "reply")
     except InvalidRequest:
         return {}
-    scorer = _Scorer(text, _Rivals(choices), shortened or {})
+    scorer = _Scorer(text, _Rivals(choices))
     scorer.value(())
     return scorer.scores
 
@@ -112,10 +111,9 @@ class _Rivals:
 class _Scorer:
     """Walks valid JSON, and charges each byte's chance to the value that it decides."""
 
-    def __init__(self, text: bytes, rivals: _Rivals, shortened: Mapping[str, str]) -> None:
+    def __init__(self, text: bytes, rivals: _Rivals) -> None:
         self.scores: dict[FieldPath, float] = {}
         self._rivals = rivals
-        self._lengths = {whole.encode(): len(start.encode()) for whole, start in shortened.items()}
         self._lexemes = _lexemes(text)
         self._spaces, self._next = next(self._lexemes)
 
@@ -125,10 +123,7 @@ class _Scorer:
         elif self._next[0] in _IN_NUMBER:
             score = self._number()
         else:
-            lexeme = self._begin()
-            length = self._lengths.get(lexeme, len(lexeme))
-            score = self._take(lexeme[:length])
-            self._take(lexeme[length:])
+            score = self._take(self._begin())
         self.scores[path] = score
         return score
 

@@ -1,7 +1,7 @@
 """Token ids to what the caller sees: whole characters, no part of a stop string, and thinking and calls kept apart."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mistral_serve.chat.dates.reader import ReplyDates
@@ -49,11 +49,6 @@ class ReplyReader:
     def stop_string(self) -> str:
         """The one that has ended the reply, if any has."""
         return self._stops.found
-
-    @property
-    def shortened(self) -> Mapping[str, str]:
-        """By a string of the answer's JSON whose end decided nothing, the start that did."""
-        return self._dates.shortened if self._dates else {}
 
     def push(self, token_id: int, last: bool) -> Piece:
         """Read the next token. With `last`, nothing is held back."""

@@ -125,6 +125,13 @@ def month_names(languages: str = _LANGUAGES) -> set[str]:
     return {name for name in names if re.fullmatch(_NAME, name)}
 
 
+def weekday_names() -> set[str]:
+    """In lower case. They are those that `whole_date` passes over, and that name no month."""
+    days = [Locale.parse(language).days["format"] for language in _LANGUAGES.split()]
+    names = (name for each in days for width in ("wide", "abbreviated") for name in each[width].values())
+    return {name for name in (name.lower().rstrip(".") for name in names) if name.isalpha() and not months_named(name)}
+
+
 def is_currency_sign(text: str) -> bool:
     return bool(text) and (unicodedata.category(text[-1]) == "Sc" or text.rstrip(".") in _currencies())
 

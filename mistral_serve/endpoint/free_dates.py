@@ -6,7 +6,7 @@ It is first asked for any short string in a date's place. If converting that wou
 from dataclasses import replace
 from typing import NamedTuple
 
-from mistral_serve.chat.dates.meanings import Doubts, order_in, unsettled
+from mistral_serve.chat.dates.meanings import Doubts, orders_in, unsettled
 from mistral_serve.chat.dates.places import STRING_RULES, Place, find_dates
 from mistral_serve.chat.dates.reader import DateReader
 from mistral_serve.chat.grammar.dialects import standardized
@@ -39,8 +39,8 @@ def converted(replies: list[Reply], root: Place, messages: list[Json]) -> tuple[
     """Also the ambiguous dates, which stay as they are. `messages` are those that were sent."""
     contents = [message["content"] for message in messages]
     parts = [part.get("text", "") for content in contents if isinstance(content, list) for part in content]
-    order = order_in(text for text in [*contents, *parts] if isinstance(text, str))
-    readers = [DateReader(root, order) for _ in replies]
+    orders = orders_in(text for text in [*contents, *parts] if isinstance(text, str))
+    readers = [DateReader(root, orders) for _ in replies]
     pairs = zip(replies, readers, strict=True)
     replies = [replace(reply, text=reader.push(reply.text, last=True)) for reply, reader in pairs]
     return replies, {date: days for reader in readers for date, days in reader.doubts.items()}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mistral_serve import Settings
-from mistral_serve.chat.dates.meanings import order_in
+from mistral_serve.chat.dates.meanings import orders_in
 from mistral_serve.chat.dates.reader import ReplyDates
 from mistral_serve.chat.grammar.lark import date_places
 from mistral_serve.documents.reading import read_documents
@@ -86,8 +86,8 @@ def wander(codec, grammars, chat, seed):
 
 def reader_of(codec, chat):
     places = (rules := codec.reply_rules(chat)) and date_places(rules)
-    order = order_in(part.text for message in chat.messages for part in message.content)
-    return codec.reader(chat, places and ReplyDates(places, order))
+    orders = orders_in(part.text for message in chat.messages for part in message.content)
+    return codec.reader(chat, places and ReplyDates(places, orders))
 
 
 def read(reader, token_ids):

@@ -12,11 +12,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, TypeAdapter
 
 from mistral_serve.batch import Job, run_on
-from mistral_serve.chat.confidence import Choice, field_confidence
 from mistral_serve.chat.dates.forms import with_printed_dates
 from mistral_serve.chat.dates.places import Place
 from mistral_serve.chat.dates.reader import DateReader
-from mistral_serve.documents.notation import UNKNOWN
 from mistral_serve.errors import InvalidRequest
 from testbed.server import serving
 from tests.batch.files import an_object, read_jsonl, write_jsonl
@@ -35,7 +33,7 @@ def copying(date):
 
 
 def test_a_model_that_copies_dates_gets_them_right_in_a_job(demo_llm, tmp_path):
-    printed = {"2027-02-16": "16/02/2027", "2027-11-05": "5 Nov 2027", "2024-03-17": "17.03.2024"}
+    printed = {"2027-02-16": "16/02/2027", "2027-11-05": "5 Nov 2027", "2024-03-17": "Sunday, March 17, 2024"}
     write_jsonl(tmp_path / "in.jsonl", [{"prompt": copying(date)} for date in printed.values()])
     options = {"json_schema": INVOICE, "temperature": 0, "confidence": True}
     job = Job(tmp_path / "in.jsonl", tmp_path / "out.jsonl", options=options)
@@ -73,7 +71,7 @@ def test_a_reply_cannot_be_begun_with_a_printed_date(default_llm):
 
 def test_an_ambiguous_date_that_the_model_garbles_is_an_error_unless_it_is_cut_off(default_llm, codecs):
     encode = codecs["miniature"].vocabulary.encode
-    bias = {encode(text)[0]: weight for text, weight in {"/": 100, "3": 50, "4": 49, '"': 20}.items()}
+    bias = {encode(text)[0]: weight for text, weight in {"/": 100, "3": 50, "4": 49, "1": 30, '"': 20}.items()}
     options = {"json_schema": DATE, "logit_bias": bias, "frequency_penalty": 2, "temperature": 0}
 
     with pytest.raises(InvalidRequest, match=r"json_schema: a date is ambiguous.*: 3/4/43 is 2043-03-04 or 2043-04-03"):
@@ -102,11 +100,15 @@ def given_for(codecs, grammars):
         (["2027-03-04", "4. MÄRZ 2027", "March 4th, 2027", "04.03.2027", "04MAR27"], "", ["2027-03-04"] * 5),
         (["14 July 1789", "1.5.49", "1.5.50"], "", ["1789-07-14", "2049-05-01", "1950-05-01"]),
         (["04/03/2027 (2027-04-03)", "27-03-04 (2027-03-04)"], "", ["2027-04-03", "2027-03-04"]),
-        (["04/03/2027 (4000-04-03)", "25/03/2027"], "", ["2027-03-04", "2027-03-25"]),
+        (["Friday, November 5, 2027", "Fr. 5.11.27", "ven. 05/11/27 (2027-11-05)"], "", ["2027-11-05"] * 3),
+        (["27-03-04 (1927-03-04)", "Sat 27-03-04 (2027-03-04)"], "", ["2027-03-04"] * 2),
+        (["04/03/2027 (2027-09-09)", "25/03/2027"], "", ["2027-03-04", "2027-03-25"]),
         (["03/25/2027", "04/03/2027 (2027-03-04)"], "", ["2027-03-25", "2027-04-03"]),
-        (["04/03/2027 (2027-04-03)", "04/03/20"], "Due 25/03/2027", ["2027-03-04", "2020-03-04"]),
-        (["04/03/2027 (2027-04-03)"], "25/03/2027 or 03/25/2027", ["2027-04-03"]),
-        (["04/03/2027 (2027-04-03)"], "Sort code 20-11-45", ["2027-04-03"]),
+        (["04/03/2027 (2027-04-03)", "04/03/20"], "04/03/20, 04/03/2027, 25/03/2027", ["2027-03-04", "2020-03-04"]),
+        (["3/4/2027 (2027-03-04)"], "Ordered 25/01/2027, sent March 4th, 2027", ["2027-03-04"]),
+        (["04/03/2027 (2027-04-03)"], "04/03/2027, 25/03/2027 or 03/25/2027", ["2027-04-03"]),
+        (["04/03/2027 (2027-04-03)"], "04/03/2027, sort code 20-11-45", ["2027-04-03"]),
+        (["04/03/27 (1927-04-03)"], "", None),
         *(([text], "", None) for text in ["04/03/2027", "31/04/2027", "29 Feb 2027", "221,27", ""]),
     ],
 )
@@ -131,10 +133,19 @@ def test_dates_are_taken_as_each_country_prints_them(given_for, locale):
             ["16/02/2027 14:30", "Feb 16, 2027 at 2:30 PM", "2027-02-16 14:30"],
             ["2027-02-16T14:30:00Z"] * 3,
         ),
-        ("date-time", ["2027-02-16T14:30:00+01:00", "16.02.27"], ["2027-02-16T14:30:00+01:00", "2027-02-16T00:00:00Z"]),
-        ("date-time", ["04/03/27 (4000-01-01) 9:05", "25/03/27"], ["2027-03-04T09:05:00Z", "2027-03-25T00:00:00Z"]),
+        (
+            "date-time",
+            ["2027-02-16T14:30:00+01:00", "Tue, 16 Feb 2027 14:30:00 +0100"],
+            ["2027-02-16T14:30:00+01:00"] * 2,
+        ),
+        ("date-time", ["16.02.27 um 14:30", "16/02/2027 - 14:30"], ["2027-02-16T14:30:00Z"] * 2),
+        (
+            "date-time",
+            ["04/03/27 (2027-01-01) 9:05", "25/03/27 0:00"],
+            ["2027-03-04T09:05:00Z", "2027-03-25T00:00:00Z"],
+        ),
         *(("time", [text], None) for text in ["13:00 PM", "24:00", "14", "14:30 CET"]),
-        *(("date-time", [text], None) for text in ["2027-02-16", "04/03/2027 9:05", "30/02/2027 9:05"]),
+        *(("date-time", [text], None) for text in ["2027-02-16", "16.02.27", "04/03/2027 9:05", "30/02/2027 9:05"]),
     ],
 )
 def test_a_time_is_converted_too_alone_or_after_a_date(given_for, kind, written, given):
@@ -156,7 +167,7 @@ def strings_taken_as(kind):
 @given(st.one_of(map(strings_taken_as, ["date", "time", "date-time"])))
 def test_whatever_the_grammar_takes_fits_its_format_or_is_known_to_be_ambiguous(case):
     kind, written = case
-    reader = DateReader(Place(kind), UNKNOWN)
+    reader = DateReader(Place(kind), {})
     text = reader.push(f'"{written}"')
     if reader.doubts:
         assert re.search(r"\)|\D(19|20)\b|\D(19|20)[Tt]", written)
@@ -188,6 +199,7 @@ def test_only_dates_are_converted_wherever_they_lie(given_for):
     [
         (DATE | {"nullable": True, "maxLength": 10}, "2027-11-05"),
         ({"oneOf": [DATE, {"type": "null"}]}, "2027-11-05"),
+        ({"allOf": [{"$ref": "#/$defs/day"}, {"description": "Due"}], "$defs": {"day": DATE}}, "2027-11-05"),
         ({"anyOf": [DATE, TEXT]}, "5 Nov 2027"),
         (TEXT | {"format": "date-time", "maxLength": 20}, None),
         ({"anyOf": [DATE, {"const": "5 Nov 2027"}]}, "5 Nov 2027"),
@@ -221,9 +233,47 @@ def test_each_calls_arguments_are_converted_by_its_own_tool(codecs, grammars, st
     assert days == ["2027-02-16", "16/02/2027"]
 
 
-@pytest.mark.parametrize(("prompt", "score"), [("Hello", 0.8 * 0.5), ("Due 25/03/2027", 0.8)])
-def test_the_models_iso_form_counts_for_confidence_only_where_it_decides(codecs, prompt, score):
-    choices = [Choice(b'"04/03/2027', 0.8, []), Choice(b" (2027-04-03)", 0.5, []), Choice(b'"', 1, [])]
-    reader = reader_of(codecs["demo"], request(user(prompt), json_schema=DATE))
-    read(reader, codecs["demo"].vocabulary.encode(b"".join(choice.token for choice in choices).decode()))
-    assert field_confidence(choices, reader.shortened) == {(): pytest.approx(score)}
+def arguments_given(codec, grammars, chat, arguments):
+    call = json.dumps([{"name": chat.tools[0].name, "arguments": arguments}])
+    token_ids = [codec.vocabulary.tokens.index(b"[TOOL_CALLS]"), *codec.vocabulary.encode(call)]
+    assert accepts(codec, grammars, chat, *token_ids)
+    [given] = calls_in(read(reader_of(codec, chat), token_ids))
+    return json.loads(given["arguments"])
+
+
+def test_only_a_strict_tool_fails_on_a_date_that_nothing_settles(codecs, grammars):
+    def given(strict):
+        chat = request(tools=[tool("book", an_object(day=DATE), strict=strict)])
+        return arguments_given(codecs["miniature"], grammars, chat, {"day": "04/03/27 (2027-09-09)"})
+
+    assert given(strict=False) == {"day": "04/03/27"}
+    with pytest.raises(InvalidRequest, match="tools: a date is ambiguous"):
+        given(strict=True)
+
+
+@pytest.mark.parametrize(("tools", "dates"), [(1, 60), (15, 2)])
+def test_many_dates_in_tools_are_converted_and_keep_their_keys_in_any_order(codecs, grammars, tools, dates):
+    days = {f"day{n}": {"anyOf": [DATE, {"type": "null"}], "title": f"Day {n}"} for n in range(dates)}
+    chat = request(tools=[tool(f"book{n}", {"properties": days}) for n in range(tools)])
+    given = arguments_given(codecs["miniature"], grammars, chat, {"day1": "16/02/2027", "day0": "5 Nov 2027"})
+    assert given == {"day1": "2027-02-16", "day0": "2027-11-05"}
+
+
+def test_a_date_in_another_message_does_not_settle_the_order(codecs):
+    chat = request(user("Today is 12/25/2026."), assistant("Yes."), user("Due 04/03/2027"), json_schema=DATE)
+    pieces = read(reader_of(codecs["demo"], chat), codecs["demo"].vocabulary.encode('"04/03/2027 (2027-03-04)"'))
+    assert "".join(piece.text for piece in pieces) == '"2027-03-04"'
+
+
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"anyOf": [an_object(day=DATE), {"type": "object", "additionalProperties": True}]}, {"day": "04/03/2027"}),
+        ({"anyOf": [an_object(day=DATE), {"type": "object"}]}, {"day": "5 Nov 2027"}),
+        ({"anyOf": [an_object(day=DATE), {}]}, {"day": "5 Nov 2027"}),
+        ({"anyOf": [DATES, {"type": "array"}]}, ["5 Nov 2027", "soon"]),
+        ({"type": "object", "patternProperties": {"^date_": DATE}}, {"note": "5 Nov 2027"}),
+    ],
+)
+def test_a_string_that_need_not_be_a_date_stays_as_it_is(given_for, schema, written):
+    assert given_for(schema, written) == written

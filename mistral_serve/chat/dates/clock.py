@@ -3,26 +3,26 @@
 import re
 
 _SIXTY = r"[0-5]\d"
-_ZONE = rf"([Zz]|[+-]([01]\d|2[0-3]):{_SIXTY})"
+_ZONE = rf"([Zz]| ?[+-]([01]\d|2[0-3]):?{_SIXTY})"
 _OF_24 = rf"([01]?\d|2[0-3]):{_SIXTY}(:{_SIXTY}(\.\d{{1,9}})?)?"
 _OF_12 = rf"(0?[1-9]|1[0-2])(:{_SIXTY}(:{_SIXTY})?)? ?[AaPp]\.?[Mm]\.?"
 CLOCK = f"({_OF_24}|{_OF_12}){_ZONE}?"
-AFTER_DATE = "([Tt]|,? | at )"
+AFTER_DATE = "([Tt]|,? (([-@]|at|um|om|à|às|alle|a las|kl[.]?) )?)"
 
 _ENDING = re.compile(f"(?P<date>.*?){AFTER_DATE}(?P<clock>{CLOCK})", re.ASCII)
-_PARTS = re.compile(r"(?i)(\d+)(:\d\d)?(:[\d.]+)?(?: ?([ap])\.?m\.?)?(.*)")
+_PARTS = re.compile(r"(?i)(\d+)(:\d\d)?(:[\d.]+)?(?: ?([ap])\.?m\.?)? ?(?:([+-]\d\d):?(\d\d)|z)?")
 
 
 def date_and_clock(text: str) -> tuple[str, str]:
-    """A date alone stands for its midnight."""
     found = _ENDING.fullmatch(text)
-    return (found["date"], found["clock"]) if found else (text, "0:00")
+    return (found["date"], found["clock"]) if found else (text, "")
 
 
 def iso_time(text: str) -> str | None:
     """The format needs a zone, so one that is not given is Z, as a model that is held to the format has it too."""
     if not (re.fullmatch(CLOCK, text, re.ASCII) and (parts := _PARTS.fullmatch(text))):
         return None
-    hours, minutes, seconds, half, zone = parts.groups()
+    hours, minutes, seconds, half, *offset = parts.groups()
     hour = int(hours) % 12 + 12 * (half in "pP") if half else int(hours)
-    return f"{hour:02}{minutes or ':00'}{seconds or ':00'}{zone or 'Z'}"
+    zone = ":".join(offset) if offset[0] else "Z"
+    return f"{hour:02}{minutes or ':00'}{seconds or ':00'}{zone}"

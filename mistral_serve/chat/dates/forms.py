@@ -9,10 +9,11 @@ from copy import deepcopy
 from functools import cache
 
 from mistral_serve.chat.dates.clock import AFTER_DATE, CLOCK
+from mistral_serve.chat.dates.meanings import LAST_YEAR
 from mistral_serve.chat.dates.places import STRING_RULES, find_dates
 from mistral_serve.chat.grammar.keywords import CALENDAR, LEAP_YEAR
 from mistral_serve.chat.grammar.walk import Schema, list_in, named_in
-from mistral_serve.documents.notation import month_names, months_named
+from mistral_serve.documents.notation import month_names, months_named, weekday_names
 
 Spelling = Callable[[Iterable[int]], str]  # from some days or months, a pattern for any of them
 
@@ -23,7 +24,6 @@ _LONG_MONTHS, _SHORT_MONTHS = (1, 3, 5, 7, 8, 10, 12), (4, 6, 9, 11)
 _FULL = r"[1-9]\d{3}", LEAP_YEAR
 _SHORT = r"\d\d", "([02468][048]|[13579][26])"
 _RECENT = r"(19|20)\d\d", f"(19(0[48]|[2468][048]|[13579][26])|20{_SHORT[1]})"
-_EITHER = f"({_FULL[0]}|{_SHORT[0]})", f"({_FULL[1]}|{_SHORT[1]})"
 _NTH = "(st|nd|rd|th|er|º|°)?"
 
 
@@ -51,36 +51,40 @@ def _pattern(kind: str) -> str:
     if kind == "time":
         return CLOCK
     iso = _calendar("{y}-{m}-{d}", _FULL, days=_padded, months=_padded)
-    printed = rf"({_certain()}|({_doubtful()}) \({iso}\)|{_unfinished()})"
-    if kind == "date":
-        return f"{iso}|{printed}"
-    return f"{iso}{AFTER_DATE}{CLOCK}|{printed}({AFTER_DATE}{CLOCK})?"
+    weekday = rf"((?i:{'|'.join(sorted(weekday_names()))})\.?,? )?"
+    # A model that would end its string after the date cannot, and would take any digit instead. So no year may grow.
+    years, clock = (_RECENT, AFTER_DATE + CLOCK) if kind == "date-time" else (_FULL, "")
+    return f"{weekday}({iso}|{_certain(years)}|{_unfinished()}|{_restated()}){clock}"
 
 
-def _certain() -> str:
+def _certain(years: tuple[str, str]) -> str:
+    either = f"({years[0]}|{_SHORT[0]})", f"({years[1]}|{_SHORT[1]})"
     english = _named(month_names("en en_GB"))
     forms = [
-        _calendar(r"{y}(/|\. ?|[年년] ?){m}(/|\. ?|[月월] ?){d}[日일]?", _FULL),
-        _calendar(r"{d}\.{m}\.{y}|{d}\. {m}\. {y}", _EITHER),
-        _calendar(r"({d}/{m}|{m}/{d})/{y}|{m}\.{d}\.{y}", _EITHER, first_day=13),
+        _calendar(r"{y}(/|\. ?|[年년] ?){m}(/|\. ?|[月월] ?){d}[日일]?", years),
+        _calendar(r"{d}\.{m}\.{y}|{d}\. {m}\. {y}", either),
+        _calendar(r"({d}/{m}|{m}/{d})/{y}|{m}\.{d}\.{y}", either, first_day=13),
         _calendar("({d}-{m}|{m}-{d})-{y}", _RECENT, first_day=13),
-        _calendar(_day_first("{m}") + "{y}", _EITHER, months=_named(month_names())),
-        _calendar(r"{d}{m}{y}|{m}\.?[ -]{d}" + _NTH + "(,? |-){y}", _EITHER, months=english),
-        _calendar(r"{y}\.?[ -]{m}\.?[ -]{d}", _FULL, months=_named(month_names("en hu"))),
+        _calendar(_day_first("{m}") + "{y}", either, months=_named(month_names())),
+        _calendar(r"{d}{m}{y}|{m}\.?[ -]{d}" + _NTH + "(,? |-){y}", either, months=english),
+        _calendar(r"{y}\.?[ -]{m}\.?[ -]{d}", years, months=_named(month_names("en hu"))),
     ]
     return "|".join(forms)
 
 
-def _doubtful() -> str:
-    """A model that would end its string here cannot, and would take any digit instead. So no year may grow."""
-    low, year = _numbers(range(1, 13)), r"(19|20)?\d\d"
+def _restated() -> str:
+    """The string cannot end after these either, so their years are of our time."""
+    low, days = _numbers(range(1, 13)), _numbers(range(1, 32))
+    # Once it has been made to repeat the year, a small model knows what is wanted of it.
+    in_full = [rf"{year} \({year}" for year in range(1900, 2100)]
+    years = _any(in_full + [rf"{year % 100:02} \({year}" for year in range(LAST_YEAR - 99, LAST_YEAR + 1)])
     shared_names = _any(sorted(name for name in month_names() if len(months_named(name)) > 1))
-    forms = [
-        f"({low}/{low}/|{low}-{low}-){year}",
+    others = [
         _calendar("({d}-{m}|{m}-{d})-{y}|{y}-{m}-{d}", _SHORT),
-        _day_first(f"(?i:{shared_names})").replace("{d}", _numbers(range(1, 32))) + year,
+        _day_first(f"(?i:{shared_names})").replace("{d}", days) + r"(19|20)?\d\d",
     ]
-    return "|".join(forms)
+    month, iso = _padded(range(1, 13)), _calendar("{y}-{m}-{d}", _RECENT, days=_padded, months=_padded)
+    return rf"({low}/{low}/|{low}-{low}-){years}-{month}-{month}\)|{_any(others)} \({iso}\)"
 
 
 def _unfinished() -> str:

@@ -9,12 +9,22 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mistral_serve.chat.grammar.keywords import CALENDAR
-from mistral_serve.chat.grammar.walk import Schema, list_in, named_in, number_in, referenced_by, subschemas, types_in
+from mistral_serve.chat.grammar.walk import (
+    KEYWORDS,
+    Schema,
+    list_in,
+    named_in,
+    number_in,
+    referenced_by,
+    subschemas,
+    types_in,
+)
 
 MAX_VISITS = 200_000  # to nodes. Unions can make the places grow exponentially
 STRING_RULES = ("format", "pattern", "minLength", "maxLength")
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _LINKS = ("$ref", *_BRANCHES)
+_ANYTHING: Schema = {}
 
 
 @dataclass(eq=False)
@@ -40,6 +50,7 @@ class DatePlaces(NamedTuple):
 
     answer: Place | None
     tools: dict[str, Place]
+    strict_tools: set[str]
 
 
 def find_dates(schema: Schema) -> Dates | None:
@@ -83,9 +94,11 @@ class _Map:
             self._visits += 1
             if self._visits > MAX_VISITS:
                 raise _TooLarge
-            if isinstance(node := stack.pop(), dict) and id(node) not in nodes:
+            node = _ANYTHING if (found := stack.pop()) is True else found
+            if isinstance(node, dict) and id(node) not in nodes:
                 nodes[id(node)] = node
-                stack += [referenced_by(node, self._root), *(each for key in _BRANCHES for each in list_in(node, key))]
+                stack += [referenced_by(node, self._root), *list_in(node, "anyOf"), *list_in(node, "oneOf")]
+                stack += filter(_has_rules, list_in(node, "allOf"))
         if (key := frozenset(nodes)) not in self._by_nodes:
             self._by_nodes[key] = Place()
             self.places.append((self._by_nodes[key], list(nodes.values())))
@@ -99,12 +112,21 @@ def _parts(nodes: list[Schema], kind: type, step: str | int | None = None) -> It
             yield node  # it may dictate a string at any depth
         if kind is str:
             listed = named_in(node, "properties")
-            yield listed[str(step)] if step in listed else node.get("additionalProperties")
+            yield listed[str(step)] if step in listed else node.get("additionalProperties", _is_open(node, "object"))
             yield from named_in(node, "patternProperties").values()
         elif isinstance(step, int) and step < len(first := _first_items(node)):
             yield first[step]
         else:
-            yield from (node.get("items"), node.get("additionalItems"))
+            yield from (node.get("items", _is_open(node, "array")), node.get("additionalItems"))
+
+
+def _is_open(node: Schema, kind: str) -> bool:
+    """Whether it takes an object or a list, and leaves its parts neither to a list of keys nor to other nodes."""
+    return kind in (types_in(node) or [kind]) and not node.keys() & {"properties", "required", "const", "enum", *_LINKS}
+
+
+def _has_rules(node: Any) -> bool:
+    return isinstance(node, dict) and bool(node.keys() & {"$ref", *KEYWORDS})
 
 
 def _can_follow(node: Schema, root: Schema) -> bool:

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mistral_serve.chat.dates.clock import date_and_clock, iso_time
-from mistral_serve.chat.dates.meanings import Doubts, meanings, order_in, unsettled
+from mistral_serve.chat.dates.meanings import Doubts, Orders, figures_in, meanings, order_of, unsettled
 from mistral_serve.chat.dates.places import DatePlaces, Place
 from mistral_serve.documents.notation import UNKNOWN, Notation
 from mistral_serve.schemas import ToolCallDelta
 
 _LONGEST = 100  # characters, past which a string is no date
 _ISO_START = re.compile(r"\d{4}-\d")
+_RESTATED = re.compile(r"(.+) \((\d{4}-\d\d-\d\d)\)")
 
 
 class DateReader:
@@ -22,10 +23,11 @@ class DateReader:
     After an ambiguous one it holds back everything, until another date shows the order or the value ends.
     """
 
-    def __init__(self, root: Place, order: Notation) -> None:
+    def __init__(self, root: Place, orders: Orders) -> None:
+        """`orders` are those of the prompt's dates."""
         self.doubts: Doubts = {}  # those that nothing settled, which stay as they were printed
-        self.shortened: dict[str, str] = {}  # by a string whose ISO form was not needed, the start that decided it
-        self._order = order
+        self._orders = orders
+        self._order = UNKNOWN  # that the value's own dates show
         self._place = root  # of the value that is being read, or comes next
         self._open: list[tuple[Place, int | None]] = []  # the objects around it, and the lists with its index
         self._wants_key = self._in_string = self._escaped = False
@@ -93,10 +95,10 @@ class DateReader:
     def _read_date(self, written: str) -> None:
         kind = self._place.format
         printed = _parts(written, kind).printed
-        self._order |= order_in([printed])
+        self._order |= order_of([figures_in(printed)])
         if self._waiting and self._order:  # now, so that no later date counts, however the text is cut into pieces
             self._settle()
-        if not self._order and len(meanings(printed, UNKNOWN)) > 1:
+        if not self._order_for(printed) and len(meanings(printed, UNKNOWN)) > 1:
             self._waiting[len(self._text)] = kind
             self._text += [written, '"']
         else:
@@ -112,53 +114,57 @@ class DateReader:
         if kind == "time":
             return iso_time(_unescaped(written)) or written
         printed, chosen, time = _parts(written, kind)
-        days = meanings(printed, self._order)
+        days = meanings(printed, self._order_for(printed))
+        days = {day for day in days if day[2:] == chosen[2:]} or days  # a small model may take any century
         if len(days) == 1:
-            if chosen and not time:
-                self.shortened[f'"{written}"'] = f'"{printed}'
             return days.pop() + time
-        if chosen and (chosen in days or not days):
-            return chosen + time
         if days:
             self.doubts[printed] = days
-        return written
+            return written.partition(" (")[0]
+        return chosen + time if chosen else written
+
+    def _order_for(self, printed: str) -> Notation:
+        return self._orders.get(figures_in(printed)) or self._order
 
 
 class ReplyDates:
     """Converts the dates of one reply's text, and of its calls' arguments."""
 
-    def __init__(self, places: DatePlaces, order: Notation, begun: str = "") -> None:
-        """`order` is the prompt's, and `begun` the start of the reply, if the caller wrote it."""
-        self._tools, self._order = places.tools, order
-        self._answer = DateReader(places.answer, order) if places.answer else None
+    def __init__(self, places: DatePlaces, orders: Orders, begun: str = "") -> None:
+        """`begun` is the start of the reply, if the caller wrote it."""
+        self._places, self._orders = places, orders
+        self._answer = DateReader(places.answer, orders) if places.answer else None
         self._arguments: DateReader | None = None
-        self._index = 0  # of the call that is being read
-        self.shortened = self._answer.shortened if self._answer else {}
+        self._index, self._tool = 0, ""  # of the call that is being read
         # The caller's own text cannot be converted. And one that opens with a marker is not JSON from its start.
         answer, is_json = self._answer, not begun.lstrip().startswith("<")
         self.can_continue = not answer or (is_json and answer.push(begun) == begun and not answer.doubts)
 
     def text(self, text: str, last: bool) -> str:
-        return _read(self._answer, text, last, "json_schema")
+        if self._answer:
+            text = self._answer.push(text, last)
+            if self._answer.doubts:
+                raise unsettled("json_schema", self._answer.doubts)
+        return text
 
     def calls(self, pieces: tuple[ToolCallDelta, ...], last: bool) -> tuple[ToolCallDelta, ...]:
         converted = []
         for piece in pieces:
             if piece.name:
-                root = self._tools.get(piece.name)
-                self._index, self._arguments = piece.index, DateReader(root, self._order) if root else None
-            converted.append(replace(piece, arguments=_read(self._arguments, piece.arguments, False, "tools")))
+                self._index, self._tool, root = piece.index, piece.name, self._places.tools.get(piece.name)
+                self._arguments = DateReader(root, self._orders) if root else None
+            converted.append(replace(piece, arguments=self._read_arguments(piece.arguments, False)))
         if last:
-            converted.append(ToolCallDelta(self._index, arguments=_read(self._arguments, "", True, "tools")))
+            converted.append(ToolCallDelta(self._index, arguments=self._read_arguments("", True)))
         return tuple(piece for piece in converted if piece.name or piece.arguments)
 
-
-def _read(reader: DateReader | None, text: str, last: bool, field: str) -> str:
-    if reader:
-        text = reader.push(text, last)
-        if reader.doubts:
-            raise unsettled(field, reader.doubts)
-    return text
+    def _read_arguments(self, text: str, last: bool) -> str:
+        """A tool that is not strict gets an unsettled date as it is printed, and may ask the model about it."""
+        if self._arguments:
+            text = self._arguments.push(text, last)
+            if self._arguments.doubts and self._tool in self._places.strict_tools:
+                raise unsettled("tools", self._arguments.doubts)
+        return text
 
 
 class _Parts(NamedTuple):
@@ -170,9 +176,9 @@ class _Parts(NamedTuple):
 def _parts(written: str, kind: str | None) -> _Parts:
     text, time = _unescaped(written), ""
     if kind == "date-time":
-        text, clock = date_and_clock(text)
-        time = f"T{iso_time(clock)}"
-    both = re.fullmatch(r"(.+) \((\d{4}-\d\d-\d\d)\)", text)
+        date, clock = date_and_clock(text)
+        text, time = (date, f"T{iso_time(clock)}") if clock else ("", "")
+    both = _RESTATED.fullmatch(text)
     return _Parts(both[1], both[2], time) if both else _Parts(text, "", time)
 
 

@@ -51,9 +51,11 @@ class _Writer:
     def write(self) -> bool:
         """False if the rules grow too long, as when many values each repeat a large definition."""
         characters = 0
+        first_with: dict[str, str] = {}  # equal values share a rule
         for node in self._nodes:  # it grows meanwhile
             name = self._names[id(node)]
-            self.rules[name] = self._body(node, name)
+            first = first_with.setdefault(body := self._body(node, name), name)
+            self.rules[name] = body if first == name else first
             characters += len(self.rules[name])
             if characters > MAX_CHARACTERS or len(self._nodes) > MAX_NODES:
                 return False

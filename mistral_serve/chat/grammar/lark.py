@@ -67,7 +67,9 @@ def date_places(rules: ReplyRules) -> DatePlaces | None:
         return dates.root if dates else None
 
     answer, tools = root_of(rules.answer), {name: root for name, schema in rules.tools if (root := root_of(schema))}
-    return DatePlaces(answer, tools) if answer or tools else None
+    return (
+        DatePlaces(answer, tools, {name for name, schema in rules.tools if schema.strict}) if answer or tools else None
+    )
 
 
 def _value_rules(schema: SchemaText, name: str, printed_dates: bool) -> dict[str, str]:

@@ -11,7 +11,7 @@ from mistral_serve.schemas import ChatRequest, Tool
 from mistral_serve.schemas.json_text import write_json
 
 MAX_SCHEMA_CHARACTERS = 500_000  # of all of a request's schemas together
-MAX_DATE_PATTERNS = 20  # llguidance has room for few more
+MAX_DATE_PATTERNS = 15  # llguidance has room for few more
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,8 @@ class SchemaText:
 
     @property
     def date_patterns(self) -> int:
-        """A strict schema has one for each format of dates and times that it uses, and any other one for each use."""
-        uses = [self.text.count(f'"format": "{kind}"') for kind in CALENDAR]
-        return sum(map(bool, uses)) if self.strict else sum(uses)
+        """One for each format of dates and times that it uses."""
+        return sum(f'"format": "{kind}"' in self.text for kind in CALENDAR)
 
 
 @dataclass(frozen=True)
