@@ -144,7 +144,7 @@ def test_dates_are_taken_as_each_country_prints_them(given_for, locale):
             ["04/03/27 (2027-01-01) 9:05", "25/03/27 0:00"],
             ["2027-03-04T09:05:00Z", "2027-03-25T00:00:00Z"],
         ),
-        *(("time", [text], None) for text in ["13:00 PM", "24:00", "14", "14:30 CET"]),
+        *(("time", [text], None) for text in ["13:00 PM", "24:00", "14", "14:30 CET", "14:30-15:00"]),
         *(("date-time", [text], None) for text in ["2027-02-16", "16.02.27", "04/03/2027 9:05", "30/02/2027 9:05"]),
     ],
 )

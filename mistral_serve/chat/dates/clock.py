@@ -4,9 +4,10 @@ import re
 
 _SIXTY = r"[0-5]\d"
 _ZONE = rf"([Zz]| ?[+-]([01]\d|2[0-3]):?{_SIXTY})"
-_OF_24 = rf"([01]?\d|2[0-3]):{_SIXTY}(:{_SIXTY}(\.\d{{1,9}})?)?"
+# An offset comes only after seconds, or the span 14:30-15:00 would have one.
+_OF_24 = rf"([01]?\d|2[0-3]):{_SIXTY}(Z|:{_SIXTY}(\.\d{{1,9}})?{_ZONE}?)?"
 _OF_12 = rf"(0?[1-9]|1[0-2])(:{_SIXTY}(:{_SIXTY})?)? ?[AaPp]\.?[Mm]\.?"
-CLOCK = f"({_OF_24}|{_OF_12}){_ZONE}?"
+CLOCK = f"({_OF_24}|{_OF_12})"
 AFTER_DATE = "([Tt]|,? (([-@]|at|um|om|à|às|alle|a las|kl[.]?) )?)"
 
 _ENDING = re.compile(f"(?P<date>.*?){AFTER_DATE}(?P<clock>{CLOCK})", re.ASCII)

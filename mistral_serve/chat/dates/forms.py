@@ -73,7 +73,7 @@ def _certain(years: tuple[str, str]) -> str:
 
 
 def _restated() -> str:
-    """The string cannot end after these either, so their years are of our time."""
+    """The dates that may have two meanings. The string cannot end after them, so their years are of our time."""
     low, days = _numbers(range(1, 13)), _numbers(range(1, 32))
     # Once it has been made to repeat the year, a small model knows what is wanted of it.
     in_full = [rf"{year} \({year}" for year in range(1900, 2100)]
