@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 from statistics import median
 from typing import Protocol
 
@@ -19,6 +19,7 @@ from testbed import engines
 STREAMS, PROMPT_TOKENS, CACHE_TOKENS = 8, 256, 4096
 CONTEXT, LONG_CACHE_TOKENS = 2000, STREAMS * 2048
 OURS = "mistral-serve"
+NAMES = (*llama_peer.QUANTIZATIONS, OURS)
 
 
 class Contender(Protocol):
@@ -62,12 +63,6 @@ class Ours:
         self._engine.step()
 
 
-@dataclass(frozen=True)
-class Result:
-    rates: list[float]  # tokens/s of one stream, of STREAMS, of a prompt, and of STREAMS after CONTEXT tokens each
-    added_mib: list[float]  # resident, beyond what the process held before loading: after the prompt, and at rest
-
-
 def load(name: str, threads: int, cache_tokens: int) -> Contender:
     return Ours(threads, cache_tokens) if name == OURS else llama_peer.Llama(name, threads, STREAMS, cache_tokens)
 
@@ -80,23 +75,50 @@ def steps_per_second(contender: Contender, steps: int) -> float:
     return steps / (time.perf_counter() - began)
 
 
-def measure(name: str, threads: int, steps: int) -> Result:
-    before = psutil.Process().memory_info().rss
-    contender, rates = load(name, threads, CACHE_TOKENS), []
-    for streams in (1, STREAMS):
-        contender.start([engines.random_ids(4, seed, tenth.VOCABULARY) for seed in range(streams)])
-        rates.append(streams * steps_per_second(contender, steps))
+def start_streams(contender: Contender, streams: int) -> None:
+    contender.start([engines.random_ids(4, seed, tenth.VOCABULARY) for seed in range(streams)])
+
+
+def prompt_speed(contender: Contender) -> float:
     began = time.perf_counter()
     contender.start([engines.random_ids(PROMPT_TOKENS, vocabulary=tenth.VOCABULARY)])
-    rates.append(PROMPT_TOKENS / (time.perf_counter() - began))
-    added = [psutil.Process().memory_info().rss - before]
-    return_freed_memory()  # as our server does when it is idle, which leaves the model and the cache
-    added.append(psutil.Process().memory_info().rss - before)
+    return PROMPT_TOKENS / (time.perf_counter() - began)
 
-    del contender
-    contender = load(name, threads, LONG_CACHE_TOKENS)
-    contender.resume(STREAMS, CONTEXT)
-    return Result([*rates, STREAMS * steps_per_second(contender, steps)], [size / MiB for size in added])
+
+def speeds(threads: int, rounds: int, steps: int) -> list[dict[str, float]]:
+    """Each contender's tokens/s: for one stream, for STREAMS, for a prompt, and for STREAMS after CONTEXT tokens each.
+
+    All are loaded at once and take short turns, since a shared core's speed changes within a minute.
+    """
+
+    def in_turns(speed: Callable[[Contender], float]) -> dict[str, float]:
+        turns = [{name: speed(contender) for name, contender in contenders.items()} for _ in range(rounds)]
+        return {name: median(turn[name] for turn in turns) for name in contenders}
+
+    def decoding(streams: int) -> dict[str, float]:
+        for contender in contenders.values():
+            start_streams(contender, streams)
+        return in_turns(lambda contender: streams * steps_per_second(contender, steps))
+
+    contenders = {name: load(name, threads, CACHE_TOKENS) for name in NAMES}
+    found = [decoding(1), decoding(STREAMS), in_turns(prompt_speed)]
+    contenders = {name: load(name, threads, LONG_CACHE_TOKENS) for name in NAMES}
+    for contender in contenders.values():
+        contender.resume(STREAMS, CONTEXT)
+    return [*found, in_turns(lambda contender: STREAMS * steps_per_second(contender, steps))]
+
+
+def added_mib(name: str, threads: int) -> list[float]:
+    """What is resident beyond what the process held before loading: after a prompt, and at rest."""
+    before = psutil.Process().memory_info().rss
+    contender = load(name, threads, CACHE_TOKENS)
+    for streams in (1, STREAMS):
+        start_streams(contender, streams)
+        contender.step()
+    prompt_speed(contender)
+    after_prompt = psutil.Process().memory_info().rss
+    return_freed_memory()  # as our server does when it is idle, which leaves the model and the cache
+    return [(size - before) / MiB for size in (after_prompt, psutil.Process().memory_info().rss)]
 
 
 def memory_after_start() -> list[str]:
@@ -118,31 +140,29 @@ def memory_after_start() -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    parser.add_argument("--steps", type=int, default=8, help="of decoding, in each round")
+    parser.add_argument("--rounds", type=int, default=7, help="the median is reported")
+    parser.add_argument("--steps", type=int, default=5, help="of decoding, in each round")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     args = parser.parse_args()
+    if CONTEXT + 1 + args.rounds * (args.steps + 1) > LONG_CACHE_TOKENS // STREAMS:
+        parser.error("so many rounds and steps would outgrow the long caches")
 
     tenth.prepared()
     in_new_process(llama_peer.saved_context, STREAMS, CONTEXT)
-    cases = [(name, threads) for threads in args.threads for name in (*llama_peer.QUANTIZATIONS, OURS)]
-    # In turns, so that a change in the machine's load meets all alike.
-    rounds = [{case: in_new_process(measure, *case, args.steps) for case in cases} for _ in range(args.rounds)]
-    rates = {case: [median(results[case].rates[at] for results in rounds) for at in range(4)] for case in cases}
-
     rows = []
-    for name, threads in cases:
-        own = rates[name, threads]
-        best = [max(rates[peer, threads][at] for peer in llama_peer.QUANTIZATIONS) for at in range(4)]
-        rows.append(
-            [
-                name if name == OURS else f"llama.cpp, {name}",
-                threads,
-                " / ".join(f"{rate:.1f}" for rate in own),
-                " / ".join(f"{rate / other:.2f}" for rate, other in zip(own, best, strict=True)),
-                " / ".join(f"{median(each[name, threads].added_mib[at] for each in rounds):,.0f}" for at in range(2)),
-            ]
-        )
+    for threads in args.threads:
+        works = in_new_process(speeds, threads, args.rounds, args.steps)
+        best = [max(work[peer] for peer in llama_peer.QUANTIZATIONS) for work in works]
+        for name in NAMES:
+            rows.append(
+                [
+                    name if name == OURS else f"llama.cpp, {name}",
+                    threads,
+                    " / ".join(f"{work[name]:.1f}" for work in works),
+                    " / ".join(f"{work[name] / other:.2f}" for work, other in zip(works, best, strict=True)),
+                    " / ".join(f"{size:,.0f}" for size in in_new_process(added_mib, name, threads)),
+                ]
+            )
     print(f"A tenth of the 24B model on {hardware_name()}; llama-cpp-python {llama_peer.library().__version__}\n")
     work = f"Tokens/s: 1 stream / {STREAMS} streams / a prompt of {PROMPT_TOKENS} / {STREAMS} after {CONTEXT}"
     print_table(["", "Threads", work, "Over llama.cpp's best", "MiB after the prompt / at rest"], rows)
